@@ -1,0 +1,1 @@
+"""The operations that the decoder is written against, and their implementations."""

@@ -1,0 +1,78 @@
+"""The CPU's set of kernels: weights as stored, float32 arithmetic and a float16 cache."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasuki.kernels import noise
+from tasuki.kernels.cpu import attention, sampling, shared_weights
+from tasuki.kernels.cpu.cores import CoreBoard
+from tasuki.kernels.cpu.program import Live, Program
+from tasuki.kernels.cpu.recorder import Recorder, zeros
+from tasuki.kernels.cpu.team import Team
+from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Draw, Forward, Model, StoredMatrix
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    page_size = attention.PAGE_SIZE
+    page_format = f"keys-transposed/{attention.PAGE_SIZE}/float16"
+
+    def __init__(
+        self, shape: AttentionShape, board: CoreBoard, weights_file: int, weights_id: bytes
+    ) -> None:
+        self._shape = shape
+        self._board = board
+        self._weights = weights_file, weights_id
+        halves = shape.head_dim + attention.value_width(shape.head_dim)
+        self.page_bytes = shape.layers * shape.kv_heads * attention.PAGE_SIZE * halves * 2
+
+    def placed_bytes(self, matrix: StoredMatrix) -> int:
+        return shared_weights.packed_bytes(matrix)
+
+    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]:
+        return shared_weights.map_weights(*self._weights, matrices)
+
+    def place_vector(self, vector: Tensor) -> Tensor:
+        return vector.to(torch.float32, copy=True)
+
+    def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
+        recorder = Recorder(self._shape, pages, capacity, self._board.cores)
+        return CpuModel(recorder, forward(recorder), self._board)
+
+
+class CpuModel:
+    def __init__(self, recorder: Recorder, logits: Live, board: CoreBoard) -> None:
+        self._recorder = recorder
+        self._logits = logits
+        self._board = board
+        self._team = Team(board)
+        rows, vocabulary = logits.array.shape
+        self._settings = zeros(rows, 4, dtype=np.float64)
+        self._keys, self._tokens = zeros(rows, dtype=np.int64), zeros(rows, dtype=np.int64)
+        self._sampler = Program()
+        self._sampler.add(
+            sampling.sample,
+            *(logits, self._settings, self._keys, self._tokens, zeros(board.cores, vocabulary)),
+            row_ns=2 * vocabulary,
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._recorder.load(batch)
+        self._team.run(self._recorder.program)
+        return torch.from_numpy(self._logits.array[: len(batch.picks)])
+
+    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+        for row, draw in enumerate(draws):
+            chosen = draw.sampling
+            temperature = 0 if chosen.greedy else chosen.temperature
+            self._settings[row] = temperature, chosen.top_k, chosen.top_p, chosen.min_p
+            self._keys[row] = noise.stream_key(draw)
+        self._team.run(self._sampler)
+        tokens = self._tokens[: len(draws)].tolist()
+        return [None if token == sampling.NOT_FINITE else token for token in tokens]
+
+    def rest(self) -> None:
+        self._board.lend()

@@ -1,0 +1,64 @@
+"""Linear layers, on weights packed in panels that are read once from end to end."""
+
+import torch
+from torch import Tensor
+
+from tasuki.kernels.cpu.native import Array, advance, at, compiled
+from tasuki.kernels.cpu.program import Part, share
+from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
+
+# How the kernels see each type of weight: numba has no 16-bit floats.
+STORED_AS = {torch.bfloat16: torch.uint32, torch.float16: torch.uint16, torch.float32: torch.float32}
+PREFETCH_ROWS = 48
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
+    return -(-outputs // PANEL), inputs, PANEL
+
+
+def pack(weight: Tensor, panels: Tensor) -> None:
+    """Copy [outputs, inputs] into `panels`, padding with zeros. No value is rounded."""
+    if padding := -len(weight) % PANEL:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+    halves = weight.unflatten(0, (-1, 2, LANES))
+    if weight.dtype == torch.bfloat16:
+        panels.unflatten(2, (LANES, 2)).copy_(halves.permute(0, 3, 2, 1))
+    else:
+        panels.unflatten(2, (2, LANES)).copy_(halves.permute(0, 3, 1, 2))
+
+
+@compiled
+def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None:
+    """out = x @ weight.T + bias. `out` has room for whole panels, and `bias` may be empty."""
+    rows, depth = len(x), panels.shape[1]
+    tiles = -(-rows // TILE_ROWS)
+    step = panels.strides[1]
+    for panel in share(part, len(panels)):
+        weights = at(panels, panel), at(panels, panel, 0, LANES), step
+        for tile in range(tiles):
+            top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
+            if tiles == 1:
+                ahead = at(panels, panel, PREFETCH_ROWS), step
+            else:  # the tiles fetch the next panel between them, so that memory is never idle
+                ahead = at(panels, panel + 1, depth * tile // tiles), -(-step // tiles)
+            inputs = at(x, top), x.strides[0]
+            outputs = at(out, top, panel * PANEL), out.strides[0]
+            multiply_tile(bottom - top, depth, inputs, weights, outputs, False, ahead)
+        biases = at(bias, panel * PANEL)
+        for row in range(rows if len(bias) else 0):
+            sums = at(out, row, panel * PANEL)
+            for column in range(min(PANEL, len(bias) - panel * PANEL)):
+                sums[column] += biases[column]
+
+
+@compiled
+def embed(part: Part, tokens: Array, panels: Array, out: Array, scratch: Array) -> None:
+    """Look rows up in a packed matrix, so that a tied head and its embedding are one copy."""
+    one, widened = at(scratch, part.thread), advance(at(scratch, part.thread), PANEL)
+    one[0] = 1
+    for row in share(part, len(tokens)):
+        panel, column = divmod(tokens[row], PANEL)
+        for k in range(panels.shape[1]):
+            weights = at(panels, panel, k), at(panels, panel, k, LANES), 0
+            multiply_tile(1, 1, (one, 0), weights, (widened, 0), False, None)
+            at(out, row)[k] = widened[column]

@@ -1,0 +1,186 @@
+"""What numba lacks: pointers, atomics, half floats and an exponential that vectorizes.
+
+Everything is generic LLVM IR, so none of it is tied to one processor.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as numba_intrinsic
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Pointer: TypeAlias = Any  # indexed like a row, with no length and no checks
+Float: TypeAlias = Any  # a float32, which arithmetic with a Python float would widen
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+LARGEST_HALF = 65504.0
+LOG2_E = math.log2(math.e)
+
+# Sums may be reordered, so that loops vectorize. Infinities and NaNs keep their meaning.
+OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+    "_nrt": False,  # nothing allocates, so nothing needs reference counts
+}
+
+intrinsic = cast(Callable[[Callable[..., Any]], Callable[..., Any]], numba_intrinsic)
+
+
+def compiled(function: Function) -> Function:
+    """Make a function callable from compiled code, and only from there."""
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    return cast(Function, jit(function))
+
+
+def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn `emit(builder, *values)`, which writes IR, into a function for compiled code."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def declare(_: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
+                values = cgutils.unpack_tuple(builder, packed[0])
+                casts = zip(values, given, parameters, strict=True)
+                return emit(builder, *(context.cast(builder, *each) for each in casts))
+
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        return intrinsic(declare)
+
+    return decorate
+
+
+def call(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
+    """Call an LLVM intrinsic, or a function of the C library."""
+    signature = ir.FunctionType(result, [value.type for value in values])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, values, **options)
+
+
+@intrinsic
+def at(_: Any, array: Any, *indices: Any) -> Any:
+    """A pointer to an element. Missing indices are 0."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        fields = context.make_array(array)(context, builder, values[0])
+        strides = cgutils.unpack_tuple(builder, fields.strides)
+        pointer = builder.bitcast(fields.data, I8.as_pointer())
+        for axis, index in enumerate(cgutils.unpack_tuple(builder, values[1])):
+            wide = context.cast(builder, index, indices[axis], types.int64)
+            pointer = builder.gep(pointer, [builder.mul(wide, strides[axis])])
+        return builder.bitcast(pointer, fields.data.type)
+
+    return types.CPointer(array.dtype)(array, types.StarArgTuple.from_types(indices)), generate
+
+
+@intrinsic
+def advance(_: Any, pointer: Any, elements: Any) -> Any:
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.gep(values[0], [values[1]])
+
+    return pointer(pointer, types.int64), generate
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    read, keep, data = I32(0), I32(3), I32(1)
+    address = builder.bitcast(pointer, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        emit_prefetch(builder, values[0])
+
+    return types.void(pointer), generate
+
+
+@emitted(types.float32, types.float32, types.float32)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    """`max`, in the form that a loop can reduce with vectors. NaN gives either operand."""
+    return call(builder, "llvm.maxnum.f32", F32, a, b, fastmath=("nnan", "nsz"))
+
+
+def _clamp(builder: Any, x: Any, low: float, high: float) -> Any:
+    x = builder.select(builder.fcmp_ordered(">", F32(low), x), F32(low), x)
+    return builder.select(builder.fcmp_ordered("<", F32(high), x), F32(high), x)
+
+
+@emitted(types.float32, types.float32)
+def exp2(builder: Any, x: Any) -> Any:
+    """2 ** x to within two units in the last place; exactly 0 where denormals would be near."""
+    bounded = _clamp(builder, x, -101, 126)
+    # Adding 1.5 * 2 ** 23 rounds to a whole number, and leaves it in the low bits.
+    rounder = F32(1.5 * 2**23 + 127)
+    rounded = builder.fadd(bounded, rounder)
+    fraction = builder.fsub(bounded, builder.fsub(rounded, rounder))
+    terms = [F32(math.log(2) ** n / math.factorial(n)) for n in range(7)]
+    series = terms.pop()
+    for term in reversed(terms):
+        series = call(builder, "llvm.fmuladd.f32", F32, series, fraction, term)
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded, I32), I32(23)), F32)
+    vanishes = builder.fcmp_ordered("<", x, F32(-100))
+    return builder.select(vanishes, F32(0), builder.fmul(series, power))
+
+
+@emitted(types.uint16, types.float32)
+def to_half(builder: Any, x: Any) -> Any:
+    bounded = _clamp(builder, x, -LARGEST_HALF, LARGEST_HALF)
+    return builder.bitcast(builder.fptrunc(bounded, F16), I16)
+
+
+@emitted(types.float32, types.int32)
+def from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, F32)
+
+
+WORD = types.CPointer(types.int64)
+
+
+@emitted(WORD, types.int64)
+def words_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+@emitted(types.int64, WORD)
+def atomic_load(builder: Any, word: Any) -> Any:
+    return builder.load_atomic(word, "acquire", 8)
+
+
+@emitted(types.void, WORD, types.int64)
+def atomic_store(builder: Any, word: Any, value: Any) -> None:
+    builder.store_atomic(value, word, "release", 8)
+
+
+@emitted(types.int64, WORD, types.int64)
+def atomic_add(builder: Any, word: Any, amount: Any) -> Any:
+    """Returns the value from before."""
+    return builder.atomic_rmw("add", word, amount, "acq_rel")
+
+
+@emitted(types.boolean, WORD, types.int64, types.int64)
+def compare_and_swap(builder: Any, word: Any, expected: Any, value: Any) -> Any:
+    return builder.extract_value(builder.cmpxchg(word, expected, value, "acq_rel", "acquire"), 1)
+
+
+@emitted(types.int32)
+def yield_core(builder: Any) -> Any:
+    return call(builder, "sched_yield", I32)
+
+
+@emitted(types.int64, types.int32)
+def read_byte(builder: Any, descriptor: Any) -> Any:
+    """Blocks. Returns 0 once the other end has closed."""
+    return call(builder, "read", I64, descriptor, cgutils.alloca_once(builder, I8), I64(1))
+
+
+@emitted(types.int64, types.int32)
+def write_byte(builder: Any, descriptor: Any) -> Any:
+    return call(builder, "write", I64, descriptor, cgutils.alloca_once_value(builder, I8(0)), I64(1))

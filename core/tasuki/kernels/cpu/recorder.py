@@ -1,0 +1,153 @@
+"""The decoder's operations, recorded as a program over fixed buffers."""
+
+import mmap
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tasuki.kernels.cpu import attention, linear, rowwise
+from tasuki.kernels.cpu.native import Array
+from tasuki.kernels.cpu.program import Live, Program
+from tasuki.kernels.cpu.tile import PANEL, TILE_ROWS
+from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, Norm, Rotary
+
+# Rough speeds of one core, by which calls are divided.
+BYTES_PER_NS = 20
+PRODUCTS_PER_NS = 60
+ELEMENTS_PER_NS = 2
+ATTENTION_ROW_NS = 50_000
+
+FLOATS_IN_CACHE_LINE = 16
+
+
+def zeros(*shape: int, dtype: Any = np.float32) -> Array:
+    """Aligned to a cache line, and costing no memory until it is used."""
+    memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def live(*shape: int, dtype: Any) -> Live:
+    return Live(zeros(*shape, dtype=dtype), np.zeros(1, np.int64))
+
+
+class Recorder:
+    def __init__(
+        self, shape: AttentionShape, pages: Tensor, capacity: Capacity, threads: int
+    ) -> None:
+        self.program = Program()
+        self._shape = shape
+        self._tokens, self._positions, self._slots = (
+            live(capacity.tokens, dtype=np.int32) for _ in range(3)
+        )
+        self._starts = live(capacity.sequences + 1, dtype=np.int32)
+        self._picks = live(capacity.sequences, dtype=np.int32)
+        table_width = -(-capacity.context // attention.PAGE_SIZE)
+        self._page_table = live(capacity.sequences, table_width, dtype=np.int32)
+        self._scratch = zeros(threads, TILE_ROWS, attention.scratch_width(shape.head_dim))
+        self._spare: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
+
+        heads = len(pages), shape.layers, shape.kv_heads
+        blocks = pages.numpy().view(np.uint16).reshape(*heads, -1)
+        keys, values = np.split(blocks, [shape.head_dim * attention.PAGE_SIZE], axis=-1)
+        self._keys = keys.reshape(*heads, shape.head_dim, attention.PAGE_SIZE)
+        self._values = values.reshape(*heads, attention.PAGE_SIZE, -1)
+
+    def load(self, batch: Batch) -> None:
+        """Make `batch` the input of the next replay."""
+        self._tokens.fill(batch.tokens)
+        self._positions.fill(batch.positions)
+        self._slots.fill(batch.slots)
+        self._starts.fill(batch.starts)
+        self._picks.fill(batch.picks)
+        self._page_table.fill(batch.page_table)
+
+    def embed(self, table: Linear) -> Live:
+        width = table.weight.shape[1]
+        out = self._rows(self._tokens, width)
+        arguments = self._tokens, _panels(table), out, self._scratch
+        self.program.add(linear.embed, *arguments, row_ns=4 * width)
+        return out
+
+    def rotation(self, rotary: Rotary) -> Live:
+        width = self._shape.head_dim
+        out = self._rows(self._positions, width)
+        arguments = self._positions, rotary.frequencies.numpy(), float(rotary.scale), out
+        self.program.add(rowwise.rotation, *arguments, row_ns=10 * width)
+        return out
+
+    def linear(self, x: Live, layer: Linear) -> Live:
+        out = self._rows(x, layer.outputs)
+        self.program.add(
+            linear.linear,
+            *(x, _panels(layer), _vector(layer.bias), out),
+            fixed_ns=layer.weight.nbytes / BYTES_PER_NS,
+            row_ns=layer.weight.numel() / PRODUCTS_PER_NS,
+        )
+        return out
+
+    def add_norm(self, x: Live, residual: Live | None, norm: Norm) -> tuple[Live, Live]:
+        width = len(norm.weight)
+        out, total = self._rows(x, width), self._rows(x, width)
+        addend = residual or np.empty((0, width), np.float32)
+        arguments = x, addend, _vector(norm.weight), float(norm.epsilon), out, total
+        self.program.add(rowwise.add_norm, *arguments, row_ns=width / ELEMENTS_PER_NS)
+        return out, total
+
+    def rotate_store(
+        self, qkv: Live, rotation: Live, head_norms: tuple[Norm, Norm] | None, layer: int
+    ) -> Live:
+        weights = [norm.weight for norm in head_norms] if head_norms else [None, None]
+        epsilon = float(head_norms[0].epsilon if head_norms else 0)
+        self.program.add(
+            attention.rotate_store,
+            *(qkv, rotation, *map(_vector, weights), epsilon),
+            *(self._slots, self._keys[:, layer], self._values[:, layer]),
+            row_ns=qkv.array.shape[1],
+        )
+        return qkv
+
+    def attend(self, queries: Live, layer: int) -> Live:
+        width = self._shape.heads * self._shape.head_dim
+        out = self._rows(queries, width)
+        self.program.add(
+            attention.attend,
+            Live(queries.array[:, :width], queries.count),
+            *(self._positions, self._starts, self._page_table),
+            *(self._keys[:, layer], self._values[:, layer], out, self._scratch),
+            row_ns=ATTENTION_ROW_NS,
+        )
+        return out
+
+    def gate(self, gate_up: Live) -> Live:
+        width = gate_up.array.shape[1] // 2
+        out = self._rows(gate_up, width)
+        self.program.add(rowwise.gate, gate_up, out, row_ns=width / ELEMENTS_PER_NS)
+        return out
+
+    def pick(self, x: Live) -> Live:
+        width = x.array.shape[1]
+        out = self._rows(self._picks, width)
+        self.program.add(rowwise.pick, self._picks, x, out, row_ns=width / ELEMENTS_PER_NS)
+        return out
+
+    def _rows(self, like: Live, width: int) -> Live:
+        """A buffer with as many rows as `like`. It is reused once the decoder has dropped it."""
+        # Whole panels, and an odd number of cache lines so that rows spread over the cache's sets.
+        lines = -(-(width + -width % PANEL) // FLOATS_IN_CACHE_LINE) | 1
+        stride = lines * FLOATS_IN_CACHE_LINE
+        spare = self._spare[len(like.array), stride]
+        buffer = spare.pop() if spare else zeros(len(like.array), stride)
+        rows = Live(buffer[:, :width], like.count)
+        weakref.finalize(rows, spare.append, buffer)
+        return rows
+
+
+def _panels(layer: Linear) -> Array:
+    return layer.weight.view(linear.STORED_AS[layer.weight.dtype]).numpy()
+
+
+def _vector(vector: Tensor | None) -> Array:
+    return np.empty(0, np.float32) if vector is None else vector.numpy()

@@ -1,0 +1,118 @@
+"""The one matrix product, on a tile of outputs that stays in registers.
+
+Linear layers and both halves of attention are loops around it. Each output is summed in the order
+of its inputs whatever the tile's height, so a row's result does not depend on its batch.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+
+from tasuki.kernels.cpu.native import F16, F32, I8, I32, I64, call, emit_prefetch, intrinsic
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_WIDE = "+avx512f" in _FEATURES
+
+LANES = 16 if _WIDE else 8
+PANEL = 2 * LANES  # a tile's columns
+TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
+
+VECTOR = ir.VectorType(F32, LANES)
+
+
+@intrinsic
+def multiply_tile(
+    _: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, accumulate: Any, ahead: Any
+) -> Any:
+    """out[rows, PANEL] = a[rows, depth] @ b[depth, PANEL], added to `out` if `accumulate`.
+
+    `a` and `out` are (pointer, bytes a row), in float32. `b` is (left half, right half, bytes a
+    row), in float32, float16 (as uint16), or pairs of bfloat16 (as uint32, holding both halves).
+    `ahead` is (pointer, bytes a row of `b`) to prefetch meanwhile, or None.
+    """
+
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        tile = _Tile(builder, b[0].dtype, *values[1:6], None if ahead == types.none else values[6])
+        done = builder.append_basic_block()
+        switch = builder.switch(values[0], done)
+        for height in range(1, TILE_ROWS + 1):
+            case = builder.append_basic_block()
+            switch.add_case(I64(height), case)
+            builder.position_at_end(case)
+            tile.emit(height)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(types.int64, types.int64, a, b, out, types.boolean, ahead), generate
+
+
+class _Tile:
+    """Writes the loop for one height of tile."""
+
+    def __init__(
+        self,
+        builder: Any,
+        b_type: Any,
+        depth: Any,
+        a: Any,
+        b: Any,
+        out: Any,
+        accumulate: Any,
+        ahead: Any,
+    ) -> None:
+        self._builder = builder
+        self._b_type = b_type
+        self._depth = depth
+        self._accumulate = accumulate
+        self._a, self._b, self._out = (cgutils.unpack_tuple(builder, x) for x in (a, b, out))
+        self._ahead = None if ahead is None else cgutils.unpack_tuple(builder, ahead)
+
+    def emit(self, height: int) -> None:
+        builder = self._builder
+        a_rows = [self._row(*self._a, I64(row), F32) for row in range(height)]
+        out_rows = [self._row(*self._out, I64(row), VECTOR) for row in range(height)]
+        outs = [builder.gep(row, [I64(half)]) for row in out_rows for half in (0, 1)]
+        sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in outs]
+        with builder.if_then(self._accumulate):
+            for total, out in zip(sums, outs, strict=True):
+                builder.store(builder.load(out, align=4), total)
+        with cgutils.for_range(builder, self._depth) as loop:
+            if self._ahead:
+                emit_prefetch(builder, self._row(*self._ahead, loop.index, I8))
+            halves = self._load_b(loop.index)
+            for row, a_row in enumerate(a_rows):
+                factor = self._splat(builder.load(builder.gep(a_row, [loop.index])))
+                for half, total in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
+                    operands = factor, half, builder.load(total)
+                    builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, *operands), total)
+        for total, out in zip(sums, outs, strict=True):
+            builder.store(builder.load(total), out, align=4)
+
+    def _load_b(self, row: Any) -> list[Any]:
+        builder = self._builder
+        left, right, stride = self._b
+
+        def load(half: Any, element: Any) -> Any:
+            return builder.load(self._row(half, stride, row, ir.VectorType(element, LANES)), align=2)
+
+        if self._b_type == types.uint32:
+            # A bfloat16 is the top of a float32, so a shift and a mask widen both exactly.
+            pairs = load(left, I32)
+            low = builder.shl(pairs, pairs.type([16] * LANES))
+            high = builder.and_(pairs, pairs.type([-(1 << 16)] * LANES))
+            return [builder.bitcast(half, VECTOR) for half in (low, high)]
+        if self._b_type == types.uint16:
+            return [builder.fpext(load(half, F16), VECTOR) for half in (left, right)]
+        return [load(half, F32) for half in (left, right)]
+
+    def _row(self, pointer: Any, stride: Any, row: Any, element: Any) -> Any:
+        builder = self._builder
+        start = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [builder.mul(row, stride)])
+        return builder.bitcast(start, element.as_pointer())
+
+    def _splat(self, scalar: Any) -> Any:
+        first = self._builder.insert_element(VECTOR(ir.Undefined), scalar, I32(0))
+        return self._builder.shuffle_vector(first, first, ir.VectorType(I32, LANES)(None))

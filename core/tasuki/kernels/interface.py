@@ -1,0 +1,150 @@
+"""What a set of kernels provides, and the values that cross that boundary."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tasuki.request import Sampling
+
+Indices: TypeAlias = NDArray[np.int32]
+Rows = TypeVar("Rows")  # activations, one row a token, in whatever form the kernels keep them
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest batch that will be run."""
+
+    tokens: int
+    sequences: int
+    context: int
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's input: consecutive tokens from each of several sequences, end to end."""
+
+    tokens: Indices  # [tokens]
+    positions: Indices  # [tokens] within the token's sequence
+    slots: Indices  # [tokens] page * page size + offset, where the token's key and value go
+    starts: Indices  # [sequences + 1] each sequence's first row
+    page_table: Indices  # [sequences, pages]
+    picks: Indices  # the rows whose logits are wanted
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A weight matrix that has not been read yet."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # in the layout of the kernels that placed it
+    outputs: int
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [head_dim / 2] float32 radians a position
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One token to sample. Its randomness comes from the seed and the position alone."""
+
+    sampling: Sampling
+    position: int
+
+
+class Ops(Protocol[Rows]):
+    """The operations of one step, which already know its batch and the KV pages."""
+
+    def embed(self, table: Linear) -> Rows: ...
+
+    def rotation(self, rotary: Rotary) -> Rows:
+        """Each token's cosines, then its sines."""
+
+    def linear(self, x: Rows, layer: Linear) -> Rows: ...
+
+    def add_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
+        """The RMS-normed sum, and the sum itself."""
+
+    def rotate_store(
+        self, qkv: Rows, rotation: Rows, head_norms: tuple[Norm, Norm] | None, layer: int
+    ) -> Rows:
+        """Norm and rotate queries and keys, write keys and values to their slots; the queries."""
+
+    def attend(self, queries: Rows, layer: int) -> Rows:
+        """Causal attention over each sequence's pages."""
+
+    def gate(self, gate_up: Rows) -> Rows:
+        """SiLU of the first half, times the second half."""
+
+    def pick(self, x: Rows) -> Rows:
+        """The rows whose logits are wanted."""
+
+
+Forward: TypeAlias = Callable[[Ops[Any]], Any]
+
+
+class Model(Protocol):
+    """A decoder that is bound to its kernels and its pages."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The picked rows' float32 logits, which may be changed in place before `sample`."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+        """A token for each row of the last logits, or None where they are not finite."""
+
+    def rest(self) -> None:
+        """There is no work for now, so other workers may have the hardware."""
+
+
+class Kernels(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def page_size(self) -> int:
+        """Tokens in a page."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    @property
+    def page_format(self) -> str:
+        """Names the layout. Workers exchange pages only if theirs is the same."""
+
+    def placed_bytes(self, matrix: StoredMatrix) -> int: ...
+
+    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]: ...
+
+    def place_vector(self, vector: Tensor) -> Tensor: ...
+
+    def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
+        """`pages` is zeroed memory on the device, [pages, page_bytes] uint8."""

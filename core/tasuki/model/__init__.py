@@ -1,0 +1,1 @@
+"""A model: its files, its description, its weights and its equations."""

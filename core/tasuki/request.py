@@ -1,0 +1,56 @@
+"""A validated request, as the gateway hands it to workers."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+# Below this, dividing logits by the temperature only amplifies rounding.
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose each token. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    tenant: str = ""  # requests share cached pages only within a tenant
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(slots=True)
+class PromptReport:
+    """Where a prompt's KV cache came from, and how long that took."""
+
+    cached_tokens: int = 0  # computed by nobody for this request
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    transfer_ms: float = 0.0
+    prefill_worker: str | None = None
+    transport: str | None = None

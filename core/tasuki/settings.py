@@ -1,0 +1,77 @@
+"""What the launcher tells each process that it starts."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class Split(StrEnum):
+    AUTO = "auto"
+    ALWAYS = "always"
+
+
+class TransportChoice(StrEnum):
+    AUTO = "auto"
+    SHM = "shm"
+    GRPC = "grpc"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place among those that share a machine."""
+
+    number: int
+    workers: int
+    cores: int  # for all of them together
+    memory: int  # bytes that were available to all of them, before any started
+    board_file: int  # an inherited descriptor: who is using the cores
+    weights_file: int  # an inherited descriptor: the packed weights
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The operator's choices. None leaves one to the worker."""
+
+    device: str = "cpu"
+    kernels: KernelChoice = KernelChoice.AUTO
+    max_model_len: int | None = None
+    kv_cache_size: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
+    split: Split = Split.AUTO
+    transport: TransportChoice = TransportChoice.AUTO
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    role: Role
+    name: str
+    model: str
+    folder: str
+    seat: Seat
+    options: EngineOptions
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    served_model_names: tuple[str, ...] = ()
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    sse_keep_alive: float = 15.0
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    http_sockets: tuple[int, ...]  # inherited descriptors, already bound
+    grpc_address: str
+    options: GatewayOptions
+    secret: str = field(repr=False)
