@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import ClassVar
 
 
 class Role(StrEnum):
@@ -28,6 +29,8 @@ class KernelChoice(StrEnum):
 @dataclass(frozen=True)
 class Seat:
     """A worker's place among those that share a machine."""
+
+    BOARD_BYTES: ClassVar = 8  # each seat's word on the board, which is 0 while it is idle
 
     number: int
     workers: int
@@ -71,7 +74,8 @@ class GatewayOptions:
 
 @dataclass(frozen=True)
 class GatewaySettings:
-    http_sockets: tuple[int, ...]  # inherited descriptors, already bound
+    http_socket: int  # an inherited descriptor, already listening
     grpc_address: str
+    workers: int  # how many to wait for before saying that the server is ready
     options: GatewayOptions
     secret: str = field(repr=False)

@@ -1,0 +1,1 @@
+"""The decode worker: gets each prompt computed, here or elsewhere, and writes its tokens."""

@@ -1,0 +1,1 @@
+"""The prefill worker: computes prompts, and holds their pages for a decode worker."""

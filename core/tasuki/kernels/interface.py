@@ -140,6 +140,10 @@ class Kernels(Protocol):
     def page_format(self) -> str:
         """Names the layout. Workers exchange pages only if theirs is the same."""
 
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the workers of a machine have one copy between them."""
+
     def placed_bytes(self, matrix: StoredMatrix) -> int: ...
 
     def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]: ...

@@ -26,6 +26,7 @@ PAGE_SIZE = 16
 
 class ReferenceKernels:
     page_size = PAGE_SIZE
+    shares_weights = False
 
     def __init__(self, shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -54,10 +55,11 @@ class ReferenceModel:
         self._forward = forward
         self._shape = shape
         self._cache = cache
-        self._logits = torch.empty(0)
+        self._logits: Tensor = torch.empty(0)
 
     def forward(self, batch: Batch) -> Tensor:
-        self._logits = self._forward(ReferenceOps(self._shape, self._cache, batch)).float()
+        logits: Tensor = self._forward(ReferenceOps(self._shape, self._cache, batch))
+        self._logits = logits.float()
         return self._logits
 
     def sample(self, draws: Sequence[Draw]) -> list[int | None]:

@@ -76,7 +76,9 @@ def _list_tensors(folder: Path) -> dict[str, _Entry]:
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
     # Older checkpoints saved RoPE's frequencies, which follow from the config.
-    return {name: each for name, each in entries.items() if not name.endswith("rotary_emb.inv_freq")}
+    return {
+        name: each for name, each in entries.items() if not name.endswith("rotary_emb.inv_freq")
+    }
 
 
 def _account_for(entries: dict[str, _Entry], expected: dict[str, tuple[int, ...]]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tasuki.errors import StartupError
 
@@ -32,7 +33,8 @@ def fetch_model(model: str, check: Callable[[Path], None]) -> Path:
     folder = Path(model).expanduser()
     local = folder.is_dir()
     if not local:
-        folder = _download(model, DESCRIPTIONS)
+        with disable_progress_bars():
+            folder = _download(model, DESCRIPTIONS)
     check(folder)
     if not local and not all(file.exists() for file in weight_files(folder)):
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
@@ -45,7 +47,9 @@ def fetch_model(model: str, check: Callable[[Path], None]) -> Path:
 
 def _download(model: str, names: list[str], revision: str | None = None) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=names, revision=revision))
+        return Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=names, revision=revision)
+        )
     except HFValidationError:
         raise StartupError(f"model {model} is neither a folder nor a Hugging Face name") from None
     except LocalEntryNotFoundError:

@@ -26,7 +26,9 @@ class Family:
 FAMILIES = {
     "LlamaForCausalLM": Family({"max_position_embeddings": 2048}),
     "Qwen2ForCausalLM": Family({"max_position_embeddings": 32768}, qkv_bias=True),
-    "Qwen3ForCausalLM": Family({"max_position_embeddings": 32768, "head_dim": 128}, head_norms=True),
+    "Qwen3ForCausalLM": Family(
+        {"max_position_embeddings": 32768, "head_dim": 128}, head_norms=True
+    ),
 }
 
 # Each kind of RoPE, with the parameters that it cannot do without.
@@ -136,7 +138,11 @@ def read_spec(folder: Path) -> ModelSpec:
             "num_key_value_heads": heads.num_attention_heads,
             "head_dim": heads.hidden_size // heads.num_attention_heads,
         }
-        fixed = {"rope": _rope(config), "qkv_bias": family.qkv_bias, "head_norms": family.head_norms}
+        fixed = {
+            "rope": _rope(config),
+            "qkv_bias": family.qkv_bias,
+            "head_norms": family.head_norms,
+        }
         spec = msgspec.convert(derived | config | fixed, ModelSpec)
     except (msgspec.ValidationError, TypeError, AttributeError) as error:
         raise StartupError(f"{folder / CONFIG} is not valid: {error}") from None

@@ -17,7 +17,7 @@ IDLE, PREFILLING, DECODING = range(3)
 
 class CoreBoard:
     def __init__(self, seat: Seat, role: Role) -> None:
-        size = seat.workers * np.dtype(np.int64).itemsize
+        size = seat.workers * Seat.BOARD_BYTES
         os.ftruncate(seat.board_file, size)
         self.states = np.frombuffer(mmap.mmap(seat.board_file, size), np.int64)
         self.seat = seat.number

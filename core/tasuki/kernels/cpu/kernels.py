@@ -12,11 +12,20 @@ from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.program import Live, Program
 from tasuki.kernels.cpu.recorder import Recorder, zeros
 from tasuki.kernels.cpu.team import Team
-from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Draw, Forward, Model, StoredMatrix
+from tasuki.kernels.interface import (
+    AttentionShape,
+    Batch,
+    Capacity,
+    Draw,
+    Forward,
+    Model,
+    StoredMatrix,
+)
 
 
 class CpuKernels:
     device = torch.device("cpu")
+    shares_weights = True
     page_size = attention.PAGE_SIZE
     page_format = f"keys-transposed/{attention.PAGE_SIZE}/float16"
 

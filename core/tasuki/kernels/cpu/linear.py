@@ -8,7 +8,11 @@ from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
 
 # How the kernels see each type of weight: numba has no 16-bit floats.
-STORED_AS = {torch.bfloat16: torch.uint32, torch.float16: torch.uint16, torch.float32: torch.float32}
+STORED_AS = {
+    torch.bfloat16: torch.uint32,
+    torch.float16: torch.uint16,
+    torch.float32: torch.float32,
+}
 PREFETCH_ROWS = 48
 
 

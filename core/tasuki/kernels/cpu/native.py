@@ -117,15 +117,14 @@ def _clamp(builder: Any, x: Any, low: float, high: float) -> Any:
 def exp2(builder: Any, x: Any) -> Any:
     """2 ** x to within two units in the last place; exactly 0 where denormals would be near."""
     bounded = _clamp(builder, x, -101, 126)
-    # Adding 1.5 * 2 ** 23 rounds to a whole number, and leaves it in the low bits.
-    rounder = F32(1.5 * 2**23 + 127)
-    rounded = builder.fadd(bounded, rounder)
-    fraction = builder.fsub(bounded, builder.fsub(rounded, rounder))
+    whole = call(builder, "llvm.rint.f32", F32, bounded)
+    fraction = builder.fsub(bounded, whole)
     terms = [F32(math.log(2) ** n / math.factorial(n)) for n in range(7)]
     series = terms.pop()
     for term in reversed(terms):
         series = call(builder, "llvm.fmuladd.f32", F32, series, fraction, term)
-    power = builder.bitcast(builder.shl(builder.bitcast(rounded, I32), I32(23)), F32)
+    exponent = builder.add(builder.fptosi(whole, I32), I32(127))
+    power = builder.bitcast(builder.shl(exponent, I32(23)), F32)
     vanishes = builder.fcmp_ordered("<", x, F32(-100))
     return builder.select(vanishes, F32(0), builder.fmul(series, power))
 
@@ -183,4 +182,6 @@ def read_byte(builder: Any, descriptor: Any) -> Any:
 
 @emitted(types.int64, types.int32)
 def write_byte(builder: Any, descriptor: Any) -> Any:
-    return call(builder, "write", I64, descriptor, cgutils.alloca_once_value(builder, I8(0)), I64(1))
+    return call(
+        builder, "write", I64, descriptor, cgutils.alloca_once_value(builder, I8(0)), I64(1)
+    )

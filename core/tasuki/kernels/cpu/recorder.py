@@ -99,11 +99,11 @@ class Recorder:
     def rotate_store(
         self, qkv: Live, rotation: Live, head_norms: tuple[Norm, Norm] | None, layer: int
     ) -> Live:
-        weights = [norm.weight for norm in head_norms] if head_norms else [None, None]
+        query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
         epsilon = float(head_norms[0].epsilon if head_norms else 0)
         self.program.add(
             attention.rotate_store,
-            *(qkv, rotation, *map(_vector, weights), epsilon),
+            *(qkv, rotation, _vector(query_norm), _vector(key_norm), epsilon),
             *(self._slots, self._keys[:, layer], self._values[:, layer]),
             row_ns=qkv.array.shape[1],
         )

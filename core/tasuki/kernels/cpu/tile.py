@@ -4,6 +4,8 @@ Linear layers and both halves of attention are loops around it. Each output is s
 of its inputs whatever the tile's height, so a row's result does not depend on its batch.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -35,7 +37,7 @@ def multiply_tile(
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        tile = _Tile(builder, b[0].dtype, *values[1:6], None if ahead == types.none else values[6])
+        tile = _Tile(builder, b[0].dtype, values[1:], prefetches=ahead != types.none)
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
@@ -52,42 +54,33 @@ def multiply_tile(
 class _Tile:
     """Writes the loop for one height of tile."""
 
-    def __init__(
-        self,
-        builder: Any,
-        b_type: Any,
-        depth: Any,
-        a: Any,
-        b: Any,
-        out: Any,
-        accumulate: Any,
-        ahead: Any,
-    ) -> None:
+    def __init__(self, builder: Any, b_type: Any, operands: list[Any], prefetches: bool) -> None:
         self._builder = builder
         self._b_type = b_type
-        self._depth = depth
-        self._accumulate = accumulate
+        self._depth, a, b, out, self._accumulate, ahead = operands
         self._a, self._b, self._out = (cgutils.unpack_tuple(builder, x) for x in (a, b, out))
-        self._ahead = None if ahead is None else cgutils.unpack_tuple(builder, ahead)
+        self._ahead = cgutils.unpack_tuple(builder, ahead) if prefetches else None
 
     def emit(self, height: int) -> None:
         builder = self._builder
-        a_rows = [self._row(*self._a, I64(row), F32) for row in range(height)]
-        out_rows = [self._row(*self._out, I64(row), VECTOR) for row in range(height)]
+        a_rows = [self._row(self._a, I64(row), F32) for row in range(height)]
+        out_rows = [self._row(self._out, I64(row), VECTOR) for row in range(height)]
         outs = [builder.gep(row, [I64(half)]) for row in out_rows for half in (0, 1)]
         sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in outs]
         with builder.if_then(self._accumulate):
             for total, out in zip(sums, outs, strict=True):
                 builder.store(builder.load(out, align=4), total)
-        with cgutils.for_range(builder, self._depth) as loop:
+        with _rolled_loop(builder, self._depth) as k:
             if self._ahead:
-                emit_prefetch(builder, self._row(*self._ahead, loop.index, I8))
-            halves = self._load_b(loop.index)
+                emit_prefetch(builder, self._row(self._ahead, k, I8))
+            halves = self._load_b(k)
             for row, a_row in enumerate(a_rows):
-                factor = self._splat(builder.load(builder.gep(a_row, [loop.index])))
+                factor = self._splat(builder.load(builder.gep(a_row, [k])))
                 for half, total in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
                     operands = factor, half, builder.load(total)
-                    builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, *operands), total)
+                    builder.store(
+                        call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, *operands), total
+                    )
         for total, out in zip(sums, outs, strict=True):
             builder.store(builder.load(total), out, align=4)
 
@@ -96,7 +89,9 @@ class _Tile:
         left, right, stride = self._b
 
         def load(half: Any, element: Any) -> Any:
-            return builder.load(self._row(half, stride, row, ir.VectorType(element, LANES)), align=2)
+            return builder.load(
+                self._row([half, stride], row, ir.VectorType(element, LANES)), align=2
+            )
 
         if self._b_type == types.uint32:
             # A bfloat16 is the top of a float32, so a shift and a mask widen both exactly.
@@ -108,11 +103,23 @@ class _Tile:
             return [builder.fpext(load(half, F16), VECTOR) for half in (left, right)]
         return [load(half, F32) for half in (left, right)]
 
-    def _row(self, pointer: Any, stride: Any, row: Any, element: Any) -> Any:
-        builder = self._builder
+    def _row(self, matrix: list[Any], row: Any, element: Any) -> Any:
+        builder, (pointer, stride) = self._builder, matrix
         start = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [builder.mul(row, stride)])
         return builder.bitcast(start, element.as_pointer())
 
     def _splat(self, scalar: Any) -> Any:
         first = self._builder.insert_element(VECTOR(ir.Undefined), scalar, I32(0))
         return self._builder.shuffle_vector(first, first, ir.VectorType(I32, LANES)(None))
+
+
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop that LLVM may not unroll: the tile fills the registers, and a second one spills."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last_block = builder.block
+    module = builder.module
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+    last_block.terminator.set_metadata("llvm.loop", hints)

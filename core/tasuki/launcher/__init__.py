@@ -1,0 +1,1 @@
+"""`tasuki serve`: starts a gateway and workers on this machine, and keeps them running."""

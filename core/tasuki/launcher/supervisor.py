@@ -1,0 +1,121 @@
+"""Keeps one process running."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import structlog
+
+from tasuki.child import Refused, Report, Started, encode_line
+from tasuki.errors import StartupError
+
+log = structlog.get_logger()
+
+STOP_GRACE_S = 3.0
+LONGEST_PAUSE_S = 10.0  # between restarts of a process that keeps dying
+STEADY_AFTER_S = 30.0
+
+ENVIRONMENT = {
+    "GRPC_VERBOSITY": "NONE",  # its errors reach us as exceptions, and its own logs are not JSON
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",  # numpy would start a spinning thread for each core
+}
+
+
+class Supervised:
+    def __init__(
+        self,
+        name: str,
+        package: str,
+        settings: object,
+        files: tuple[int, ...],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called after each start of the process, and whenever `started` changes."""
+        self.name = name
+        self.settings = settings
+        self.started: Started | None = None
+        self._package = package
+        self._files = files
+        self._on_change = on_change
+        self._writer: asyncio.StreamWriter | None = None
+        self._ever_started = False
+
+    def send(self, message: object) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(encode_line(message))
+
+    async def keep_running(self) -> None:
+        """Until cancelled. Only a failure to start the first time is fatal."""
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            reason = await self._run_once()
+            if not self._ever_started:
+                raise StartupError(reason)
+            if time.monotonic() - began > STEADY_AFTER_S:
+                pause = 0.0
+            # When everything is signalled at once, the launcher's own signal is not far behind.
+            await asyncio.sleep(0.05)
+            log.error("restarting", child=self.name, reason=reason)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause + 0.25, LONGEST_PAUSE_S)
+
+    async def _run_once(self) -> str:
+        """Returns why the process ended."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", self._package, str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), *self._files),
+                env=ENVIRONMENT | dict(os.environ),
+                process_group=0,  # Ctrl-C is for the launcher, which stops the others in order
+            )
+        try:
+            reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+            self.send(self.settings)
+            self._on_change()
+            refusal = await self._listen(reader)
+            code = await process.wait()
+            return refusal or f"{self.name} {_describe_exit(code)}"
+        finally:
+            await _stop(process)
+            if self._writer:
+                self._writer.close()
+            self.started = None
+            self._on_change()
+
+    async def _listen(self, reader: asyncio.StreamReader) -> str | None:
+        with suppress(ConnectionError):
+            async for line in reader:
+                report = msgspec.json.decode(line, type=Report)
+                if isinstance(report, Refused):
+                    return report.reason
+                self.started, self._ever_started = report, True
+                self._on_change()
+        return None
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return (
+        f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+    )
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), STOP_GRACE_S)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

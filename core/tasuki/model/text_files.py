@@ -1,0 +1,78 @@
+"""What a model's folder says about its text: tokenizer, chat template, endings and defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tasuki.errors import StartupError
+from tasuki.model.files import TOKENIZER, read_json, read_text
+from tasuki.model.spec import read_config
+
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    tokenizer: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    eos_tokens: list[int]  # the tokenizer's own is among `special_tokens`
+    sampling_defaults: dict[str, float]
+
+
+def read_text_files(folder: Path) -> TextFiles:
+    generation = read_json(folder / "generation_config.json", optional=True)
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    stated = read_json(folder / "tokenizer_config.json", optional=True)
+    settings |= {name: value for name, value in stated.items() if value is not None}
+    defaults = {
+        name: generation[name] for name in SAMPLING_FIELDS if generation.get(name) is not None
+    }
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0
+    endings = (source.get("eos_token_id") for source in (read_config(folder), generation))
+    found = {
+        "tokenizer": read_text(folder / TOKENIZER),
+        "chat_template": _chat_template(folder, settings),
+        "special_tokens": _special_tokens(settings),
+        "eos_tokens": [token for each in endings for token in _as_list(each)],
+        "sampling_defaults": defaults,
+    }
+    try:
+        return msgspec.convert(found, TextFiles)
+    except msgspec.ValidationError as error:
+        message = f"the tokenizer or generation config in {folder} is not valid: {error}"
+        raise StartupError(message) from None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> Any:
+    if (file := folder / "chat_template.jinja").exists():
+        return read_text(file)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return {each.get("name"): each.get("template") for each in template}.get("default")
+    return template
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Each is a string, or an object with the string as its content."""
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in tokens.items() if isinstance(text, str)}

@@ -1,0 +1,92 @@
+"""A sequence's pages: finding them, reserving them, naming them and giving them back."""
+
+from tasuki.scheduling.names import page_names, root_name
+from tasuki.scheduling.pool import PagePool
+from tasuki.scheduling.sequence import Sequence
+
+
+class KvCache:
+    """The one place that knows which positions a sequence can resume from."""
+
+    def __init__(self, pages: int, page_size: int, identity: bytes) -> None:
+        self.pool = PagePool(pages)
+        self.page_size = page_size
+        self._identity = identity
+
+    def root(self, tenant: str) -> bytes:
+        return root_name(self._identity, tenant)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """The last known token never counts: it must be computed to give logits."""
+        return len(self._find(sequence, 0, len(sequence.tokens) - 1)) * self.page_size
+
+    def reserve(self, sequence: Sequence, spare: int) -> bool:
+        """Give it pages for its known tokens and the next, if `spare` would still be free."""
+        found = self._find(sequence, 0, len(sequence.tokens) - 1)
+        self.pool.retain(found)
+        fresh = self.pages_for(len(sequence.tokens) + 1) - len(found)
+        if fresh + spare > self.pool.free:
+            self.pool.release(found)
+            return False
+        sequence.pages = found + self.pool.allocate(fresh)
+        sequence.skip_to(len(found) * self.page_size)
+        return True
+
+    def pin(self, sequence: Sequence) -> bool:
+        """Give it the cached pages of all its tokens, or nothing."""
+        found = self._find(sequence, 0, len(sequence.tokens))
+        if len(found) * self.page_size < len(sequence.tokens):
+            return False
+        self.pool.retain(found)
+        sequence.pages = found
+        sequence.skip_to(len(sequence.tokens))
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make sure that its newest token has a slot."""
+        if len(sequence.tokens) > len(sequence.pages) * self.page_size:
+            if not self.pool.free:
+                return False
+            sequence.pages += self.pool.allocate(1)
+        return True
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Swap in pages that others have computed since it reserved its own."""
+        first = sequence.computed // self.page_size
+        if found := self._find(sequence, first, len(sequence.tokens) - 1):
+            replaced = slice(first, first + len(found))
+            self.pool.retain(found)
+            self.pool.release(sequence.pages[replaced])
+            sequence.pages[replaced] = found
+            sequence.skip_to(replaced.stop * self.page_size)
+
+    def publish(self, sequence: Sequence, start: int) -> None:
+        """Name the pages that have filled since `start` tokens were computed."""
+        for index in range(start // self.page_size, sequence.computed // self.page_size):
+            self.pool.publish(sequence.pages[index], self._name(sequence, index))
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def _find(self, sequence: Sequence, first: int, tokens: int) -> list[int]:
+        """The unbroken run of cached pages from index `first`, within `tokens` positions."""
+        found = []
+        for index in range(first, tokens // self.page_size):
+            page = self.pool.find(self._name(sequence, index))
+            if page is None:
+                break
+            found.append(page)
+        return found
+
+    def _name(self, sequence: Sequence, index: int) -> bytes:
+        names = sequence.names
+        if index + 1 >= len(names):
+            unnamed = sequence.tokens[
+                (len(names) - 1) * self.page_size : (index + 1) * self.page_size
+            ]
+            names.extend(page_names(names[-1], unnamed, self.page_size))
+        return names[index + 1]

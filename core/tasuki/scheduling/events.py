@@ -1,0 +1,66 @@
+"""What the scheduler tells the rest of the worker."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tasuki.request import Finish, PromptReport, Request
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: str
+    token: int
+    finish: Finish | None = None
+    report: PromptReport | None = None  # with the first token, and again whenever it has changed
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class FirstToken:
+    token: int
+    report: PromptReport
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The next pages of a hold are final, and the peer may copy them."""
+
+    id: str
+    pages: tuple[int, ...]
+    last: bool
+    first_token: FirstToken | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fetch:
+    """An order to fill `pages` from a peer. It holds its own reference to each, until `end_fetch`.
+
+    If `end` is the whole prompt, the peer computes it and samples the first token. Otherwise the
+    peer only exports what it has cached.
+    """
+
+    id: str
+    request: Request
+    peer: str
+    first_page: int  # the index in the sequence of pages[0]
+    pages: tuple[int, ...]
+    end: int
+
+    @property
+    def computes(self) -> bool:
+        return self.end == len(self.request.prompt)
+
+
+@dataclass(frozen=True, slots=True)
+class Abandoned:
+    """The request that a fetch was for has ended."""
+
+    id: str
+
+
+Event: TypeAlias = Token | Failed | Ready | Fetch | Abandoned

@@ -1,0 +1,39 @@
+"""How long work takes on this worker, learned from its own steps."""
+
+from dataclasses import dataclass
+
+SLACK_STEPS = 2  # prompts may lengthen a stream's token gap by this many of its usual steps
+SMALLEST_CHUNK = 16  # fewer tokens cost as much, since reading the weights dominates
+
+
+def smoothed(average: float, sample: float) -> float:
+    """Follows a change within a few samples, but not one that is a freak."""
+    return average + 0.2 * (min(sample, 4 * average) - average)
+
+
+@dataclass
+class Pace:
+    step_s: float  # a step in which every sequence has one token
+    token_s: float  # a prompt token at position 0
+    doubling_position: float  # where attention has made a token twice as costly
+
+    @property
+    def slack_s(self) -> float:
+        return SLACK_STEPS * self.step_s
+
+    def work(self, start: int, end: int) -> float:
+        """The cost of these positions, in tokens at position 0."""
+        return (end - start) * (1 + (start + end) / 2 / self.doubling_position)
+
+    def seconds(self, start: int, end: int) -> float:
+        return self.work(start, end) * self.token_s
+
+    def tokens_within(self, work: float, start: int) -> int:
+        return int(work / (1 + start / self.doubling_position))
+
+    def record(self, spans: list[tuple[int, int]], seconds: float) -> None:
+        tokens = sum(end - start for start, end in spans)
+        if tokens == len(spans):
+            self.step_s = smoothed(self.step_s, seconds)
+        elif tokens >= SMALLEST_CHUNK:
+            self.token_s = smoothed(self.token_s, seconds / sum(self.work(*s) for s in spans))

@@ -1,0 +1,102 @@
+"""A request inside a worker: tokens known, tokens computed, and the pages that hold them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from tasuki.request import Finish, PromptReport, Request
+from tasuki.scheduling.events import Fetch
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is known when choosing between computing tokens and fetching them. All in seconds."""
+
+    compute_s: float  # to compute them here, alone
+    local_queue_s: float  # more urgent prompts that are being computed here
+    remote_queue_s: float  # more urgent prompts that this worker has asked the peer for
+    step_s: float
+    slack_s: float
+
+
+@dataclass(frozen=True)
+class Source:
+    """A peer that can supply the KV cache of the prompt's first `end` tokens."""
+
+    peer: str
+    end: int
+    worthwhile: Callable[[Outlook], bool]
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: str
+    request: Request
+    arrived: float
+    deadline: float  # orders prompts; nothing happens when it passes
+    names: list[bytes]  # the root's, then one for each full page of known tokens
+    source: Source | None = None  # tried once
+    offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
+    tokens: list[int] = field(init=False)
+    computed: int = 0
+    furthest: int = 0  # the most that was ever computed, which preemption does not undo
+    pages: list[int] = field(default_factory=list)
+    fetch: Fetch | None = None
+    started: float | None = None
+    report: PromptReport = field(default_factory=PromptReport)
+    peer_report: PromptReport | None = None  # stands while the peer's pages do
+    reported: PromptReport | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.request.prompt)
+
+    @property
+    def written(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        return self.computed == len(self.tokens) - 1 and self.written > 0
+
+    def skip_to(self, position: int) -> None:
+        """Take tokens as computed because they were found in a cache."""
+        unseen = min(position, len(self.request.prompt)) - self.furthest
+        self.report.cached_tokens += max(unseen, 0)
+        self.advance_to(position)
+
+    def advance_to(self, position: int) -> None:
+        self.computed = position
+        self.furthest = max(self.furthest, position)
+
+    def start(self, now: float) -> None:
+        if self.started is None:
+            self.started = now
+            self.report.queue_ms = (now - self.arrived) * 1000
+
+    def revised_report(self) -> PromptReport | None:
+        """The report, unless it is as it was when last asked for."""
+        current = self.peer_report or self.report
+        if current == self.reported:
+            return None
+        self.reported = replace(current)
+        return self.reported
+
+    def ending(self, context: int) -> Finish | None:
+        """Whether the newest token is the last, wherever it was sampled."""
+        if self.tokens[-1] in self.request.stop_tokens:
+            return Finish.STOP
+        if self.written >= self.request.max_tokens or len(self.tokens) >= context:
+            return Finish.LENGTH
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.tokens)

@@ -1,0 +1,1 @@
+"""Ways of copying KV pages from a peer into our own."""

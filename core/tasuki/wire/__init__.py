@@ -1,0 +1,1 @@
+"""The gRPC messages, the channels that carry them, and conversion to our own types."""

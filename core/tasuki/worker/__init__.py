@@ -1,0 +1,1 @@
+"""What both roles do: start, describe themselves, and hand pages to each other."""

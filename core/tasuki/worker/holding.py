@@ -1,0 +1,52 @@
+"""The side of a handoff that has the pages. A hold lives exactly as long as its call."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import TypeAlias
+
+import grpc
+
+from tasuki.engine.loop import Command
+from tasuki.scheduling.events import Failed, Ready
+from tasuki.wire.convert import report_to_wire
+from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki.worker.worker import News, Worker
+
+HandoffContext: TypeAlias = "grpc.aio.ServicerContext[pb.HandoffRequest, pb.HandoffReply]"
+
+
+async def hold_pages(
+    worker: Worker, context: HandoffContext, begin: Callable[[str, pb.OpenHandoff], Command]
+) -> None:
+    """`begin` gives the command that starts the hold, under the id that it is passed."""
+    opening = await _expect(context, "open")
+    hold = uuid.uuid4().hex
+    news: asyncio.Queue[News] = asyncio.Queue()  # at most an entry for each page of the prompt
+    worker.start(hold, begin(hold, opening.open), news.put_nowait)
+    try:
+        while isinstance(event := await news.get(), Ready):
+            await context.write(_reply(event))
+            if event.last:
+                await _expect(context, "copied")
+                await context.write(pb.HandoffReply(confirmed=True))
+                return
+        assert isinstance(event, Failed)
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, event.reason)
+    finally:
+        worker.cancel(hold)
+
+
+async def _expect(context: HandoffContext, step: str) -> pb.HandoffRequest:
+    message = await context.read()
+    if not isinstance(message, pb.HandoffRequest) or message.WhichOneof("step") != step:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected `{step}`")
+    return message
+
+
+def _reply(ready: Ready) -> pb.HandoffReply:
+    reply = pb.HandoffReply(pages=ready.pages, last=ready.last)
+    if first := ready.first_token:
+        reply.first_token = first.token
+        reply.report.CopyFrom(report_to_wire(first.report))
+    return reply

@@ -1,0 +1,52 @@
+"""The Worker service, which both roles answer."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+
+from tasuki.engine.loop import Command
+from tasuki.transfer.streamed import stream_pages
+from tasuki.wire.convert import request_from_wire
+from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki.wire.v1.worker_pb2_grpc import WorkerServicer
+from tasuki.worker.holding import HandoffContext, hold_pages
+from tasuki.worker.worker import Worker
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, worker: Worker, description: pb.ModelDescription) -> None:
+        self._worker = worker
+        self._description = description
+
+    async def Attach(self, request: pb.Nothing, context: Any) -> AsyncIterator[pb.Identity]:
+        yield self._worker.identity
+        await asyncio.Event().wait()
+
+    async def Describe(self, request: pb.Nothing, context: Any) -> pb.ModelDescription:
+        return self._description
+
+    async def SetPeers(self, request: pb.Peers, context: Any) -> pb.Nothing:
+        await self._worker.links.set_peers(request.addresses)
+        return pb.Nothing()
+
+    async def GetStatus(self, request: pb.Nothing, context: Any) -> pb.WorkerStatus:
+        links = self._worker.links.statuses.values()
+        return pb.WorkerStatus(**asdict(self._worker.engine.load), links=links)
+
+    async def Export(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
+        def begin(hold: str, opening: pb.OpenHandoff) -> Command:
+            request, now = request_from_wire(opening.request), time.monotonic()
+            return lambda scheduler: scheduler.export(hold, request, now, opening.first_page)
+
+        await hold_pages(self._worker, context, begin)
+
+    async def ReadPages(self, request: pb.PageNumbers, context: Any) -> AsyncIterator[pb.PageBytes]:
+        memory = self._worker.memory
+        if max(request.pages, default=0) >= len(memory.pages):
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "there is no such page")
+        async for piece in stream_pages(memory, request.pages, self._worker.copier):
+            yield piece

@@ -1,0 +1,67 @@
+"""The errors that a client sees. Each has one status on either front.
+
+Messages never quote the prompt: they are logged, and some clients classify errors by their words.
+"""
+
+from grpc import StatusCode
+
+
+class ApiError(Exception):
+    http_status = 500
+    grpc_status = StatusCode.INTERNAL
+    type = "server_error"
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class BadRequest(ApiError):
+    http_status = 400
+    grpc_status = StatusCode.INVALID_ARGUMENT
+    type = "invalid_request_error"
+
+
+class BadField(BadRequest):
+    def __init__(self, param: str, problem: str) -> None:
+        super().__init__(f"{param}: {problem}", param)
+
+
+class ContextExceeded(BadRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, param: str, limit: int, tokens: str) -> None:
+        # LiteLLM and coding agents look for these phrases.
+        super().__init__(
+            f"{param}: the prompt is too long. This model's maximum context length is {limit} "
+            f"tokens, the answer included, and the prompt has {tokens} tokens.",
+            param,
+        )
+
+
+class BodyTooLarge(BadRequest):
+    http_status = 413
+
+
+class UnknownModel(BadField):
+    http_status = 404
+    grpc_status = StatusCode.NOT_FOUND
+    code = "model_not_found"
+
+
+class Overloaded(ApiError):
+    http_status = 429
+    grpc_status = StatusCode.RESOURCE_EXHAUSTED
+    code = "overloaded"
+
+
+class Unavailable(ApiError):
+    http_status = 503
+    grpc_status = StatusCode.UNAVAILABLE
+    code = "unavailable"
+
+
+class ClientGone(ApiError):
+    grpc_status = StatusCode.CANCELLED
+    code = "cancelled"

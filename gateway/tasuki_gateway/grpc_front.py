@@ -1,0 +1,111 @@
+"""The public gRPC service, with health and reflection."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tasuki.errors import StartupError
+from tasuki.wire.channels import TOLERATE_PINGS
+from tasuki.wire.convert import FINISH_TO_WIRE, stated_fields
+from tasuki.wire.v1 import generation_pb2 as pb
+from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_GenerationServicer_to_server
+from tasuki_gateway.answer import Answer, Ending
+from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
+from tasuki_gateway.errors import ApiError, BadField
+from tasuki_gateway.gateway import Gateway, arrive
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
+LARGEST_REQUEST = 16 << 20
+
+
+class GrpcFront:
+    def __init__(self, gateway: Gateway, address: str) -> None:
+        self._gateway = gateway
+        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", LARGEST_REQUEST)]
+        self.server = grpc.aio.server(options=[*TOLERATE_PINGS, *options])
+        self._health = health.aio.HealthServicer()
+        add_GenerationServicer_to_server(GenerationService(gateway), self.server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(services, self.server)
+        try:
+            port = self.server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}: choose another --grpc-port") from None
+        self.address = f"{address.rpartition(':')[0]}:{port}"
+
+    async def update_health(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        state = states.SERVING if self._gateway.healthy else states.NOT_SERVING
+        for service in ("", SERVICE):
+            await self._health.set(service, state)
+
+
+class GenerationService(GenerationServicer):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
+        async with self._answering(request, context) as answer:
+            return _response(answer, *await answer.whole())
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
+        # Written, not yielded: grpc leaves a cancelled generator to the garbage collector.
+        async with self._answering(request, context) as answer:
+            async for piece in answer.pieces():
+                await context.write(_response(answer, piece.text, piece.ending))
+
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Any
+    ) -> pb.ListModelsResponse:
+        async with _translating_errors(context):
+            model = self._gateway.model
+        models = [pb.Model(id=name, max_model_len=model.context) for name in model.names]
+        return pb.ListModelsResponse(models=models)
+
+    @asynccontextmanager
+    async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
+        arrival = arrive(dict(context.invocation_metadata()).get("x-request-id"))
+        async with _translating_errors(context):
+            try:
+                answer = await self._gateway.start(arrival, _read_ask(request))
+            except ApiError as error:
+                arrival.log("refused", status=error.grpc_status.name, why=str(error))
+                raise
+            with closing(answer):
+                yield answer
+
+
+@asynccontextmanager
+async def _translating_errors(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        await context.abort(error.grpc_status, str(error))
+
+
+def _read_ask(request: pb.GenerateRequest) -> ChatAsk | CompletionAsk:
+    fields = stated_fields(request) | stated_fields(request.sampling) | {"stop": list(request.stop)}
+    match request.WhichOneof("input"):
+        case "chat":
+            messages = [{"role": m.role, "content": m.content} for m in request.chat.messages]
+            return parse(fields | {"messages": messages}, ChatAsk)
+        case "prompt":
+            return parse(fields, CompletionAsk)
+        case "prompt_tokens":
+            return parse(fields | {"prompt": list(request.prompt_tokens.ids)}, CompletionAsk)
+    raise BadField("input", "one of chat, prompt and prompt_tokens is required")
+
+
+def _response(answer: Answer, text: str, ending: Ending | None) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(id=answer.job.arrival.id, text=text)
+    if ending:
+        response.finish_reason = FINISH_TO_WIRE[ending.finish]
+        response.usage.CopyFrom(pb.Usage(**asdict(ending.usage)))
+        response.timings.CopyFrom(pb.Timings(**asdict(ending.timings)))
+    return response

@@ -1,0 +1,108 @@
+"""Sending an answer, whole or as server-sent events, and noticing when the client leaves."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tasuki_gateway.answer import Answer
+from tasuki_gateway.errors import ApiError
+from tasuki_gateway.http.openai import Json, Replies, error_body
+
+DONE = b"data: [DONE]\n\n"
+# Python's splitlines, and so some clients' readers, break at these, though JSON allows them.
+LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+def error_response(error: ApiError) -> Response:
+    headers = {"retry-after": "1"} if error.http_status in (429, 503) else {}
+    return JsonResponse(error_body(error), error.http_status, headers)
+
+
+class AnswerResponse(Response):
+    """However the response ends, the answer is closed, and so the work stops."""
+
+    def __init__(self, answer: Answer, replies: Replies) -> None:
+        self._answer = answer
+        self._replies = replies
+        self.raw_headers = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watching = asyncio.create_task(self._watch(receive))
+        try:
+            await self._respond(scope, receive, send)
+        finally:
+            watching.cancel()
+            self._answer.close()
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._answer.close()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response: Response = JsonResponse(self._replies.whole(*await self._answer.whole()))
+        except ApiError as error:
+            response = error_response(error)
+        response.raw_headers += self.raw_headers
+        await response(scope, receive, send)
+
+
+class EventStreamResponse(AnswerResponse):
+    def __init__(self, answer: Answer, replies: Replies, keep_alive_s: float) -> None:
+        super().__init__(answer, replies)
+        self._keep_alive_s = keep_alive_s
+        self._last_sent = time.monotonic()
+        self.raw_headers += [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+        ]
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        closing = b""
+        try:
+            async for piece in self._answer.pieces():
+                events = _events(self._replies.chunks(piece))
+                if piece.ending:
+                    closing = events + DONE
+                else:
+                    await self._send_more(send, events)
+        except ApiError as error:
+            closing = _events([error_body(error)])
+        finally:
+            keeping_alive.cancel()
+        await send({"type": "http.response.body", "body": closing})
+
+    async def _send_more(self, send: Send, body: bytes) -> None:
+        self._last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Proxies drop a connection that is silent, as it is behind a long prompt."""
+        while self._keep_alive_s:
+            await asyncio.sleep(self._last_sent + self._keep_alive_s - time.monotonic())
+            if time.monotonic() - self._last_sent >= self._keep_alive_s:
+                await self._send_more(send, b": keep-alive\n\n")
+
+
+def _events(bodies: Iterable[Json]) -> bytes:
+    events = b"".join(b"data: %b\n\n" % msgspec.json.encode(body) for body in bodies)
+    if not events.isascii():
+        for raw, escaped in LINE_BREAKS.items():
+            events = events.replace(raw, escaped)
+    return events
