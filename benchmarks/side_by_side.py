@@ -98,7 +98,9 @@ def _latencies(name: str, streams: list[Stream]) -> dict[str, float]:
     }
 
 
-async def _race(urls: list[str], prose: list[int], rounds: int) -> dict[str, list[dict[str, float]]]:
+async def _race(
+    urls: list[str], prose: list[int], rounds: int
+) -> dict[str, list[dict[str, float]]]:
     results = {url: [] for url in urls}
     # A connection for each request, since some servers close theirs after a stream.
     connector = aiohttp.TCPConnector(force_close=True)

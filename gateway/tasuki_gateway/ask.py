@@ -1,5 +1,6 @@
 """What a client asks for, whichever front it came by, and the one validator of it."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -8,7 +9,7 @@ from msgspec import Meta, Struct
 
 from tasuki_gateway.errors import BadField
 
-Shape = TypeVar("Shape")
+Shape = TypeVar("Shape", bound=Struct)
 
 MOST_MESSAGES = 10_000
 MOST_STOPS = 64
@@ -69,11 +70,17 @@ class CompletionAsk(Ask, kw_only=True):
 
 def parse(fields: dict[str, Any], shape: type[Shape]) -> Shape:
     """Unknown fields are ignored, and a null is the same as leaving the field out."""
-    stated = {name: value for name, value in fields.items() if value is not None}
+    stated = {
+        name: fields[name] for name in shape.__struct_fields__ if fields.get(name) is not None
+    }
     try:
         return msgspec.convert(stated, shape)
     except msgspec.ValidationError as error:
         raise _bad_field(str(error)) from None
+    except UnicodeEncodeError:  # in a key or a role, and msgspec does not say where
+        for name, value in stated.items():
+            check_unicode(json.dumps(value, ensure_ascii=False), name)
+        raise
 
 
 def check_unicode(text: str, param: str) -> str:

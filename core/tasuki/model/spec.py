@@ -133,13 +133,13 @@ def read_spec(folder: Path) -> ModelSpec:
         family = _family(config)
         config = family.defaults | config
         _refuse_unsupported(config)
-        heads = msgspec.convert(config, _Heads)
+        basics = msgspec.convert(config, _Basics)
         derived = {
-            "num_key_value_heads": heads.num_attention_heads,
-            "head_dim": heads.hidden_size // heads.num_attention_heads,
+            "num_key_value_heads": basics.num_attention_heads,
+            "head_dim": basics.hidden_size // basics.num_attention_heads,
         }
         fixed = {
-            "rope": _rope(config),
+            "rope": _rope(config, basics.max_position_embeddings),
             "qkv_bias": family.qkv_bias,
             "head_norms": family.head_norms,
         }
@@ -154,9 +154,12 @@ def read_spec(folder: Path) -> ModelSpec:
     return spec
 
 
-class _Heads(msgspec.Struct):
+class _Basics(msgspec.Struct):
+    """The fields from which others' defaults are worked out."""
+
     hidden_size: Count
     num_attention_heads: Count
+    max_position_embeddings: Count
 
 
 def _stated(values: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +187,7 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
         raise StartupError("layers of type sliding_attention are not supported")
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def _rope(config: dict[str, Any], longest: int) -> dict[str, Any]:
     """Reads both spellings: rope_theta beside rope_scaling, and rope_parameters."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     stated = _stated(stated.get("full_attention", stated))
@@ -195,7 +198,7 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         raise StartupError(f"RoPE type {kind} needs {', '.join(missing)} in {CONFIG}")
     if (config | stated).get("partial_rotary_factor", 1) != 1:
         raise StartupError("partial_rotary_factor is not supported")
-    longest, original = config["max_position_embeddings"], "original_max_position_embeddings"
+    original = "original_max_position_embeddings"
     trained = config.get(original) or stated.get(original) or longest
     # A rope_scaling that was added by hand to a newer config must not lose the theta beside it.
     theta = (config | config.get("rope_parameters", {})).get("rope_theta", 10_000.0)

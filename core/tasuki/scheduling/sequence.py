@@ -59,8 +59,8 @@ class Sequence:
 
     def skip_to(self, position: int) -> None:
         """Take tokens as computed because they were found in a cache."""
-        unseen = min(position, len(self.request.prompt)) - self.furthest
-        self.report.cached_tokens += max(unseen, 0)
+        if not self.written:  # or some worker has already computed the whole prompt for it
+            self.report.cached_tokens += max(position - self.furthest, 0)
         self.advance_to(position)
 
     def advance_to(self, position: int) -> None:

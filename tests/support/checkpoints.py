@@ -1,0 +1,122 @@
+"""Small checkpoints, written by transformers."""
+
+import json
+import string
+from itertools import pairwise
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BEGIN, END, SECOND_END = 256, 257, 258
+TEMPLATE = "{% for m in messages %}<|begin|>{{ m.role }}:{{ m.content }}{% endfor %}"
+
+# No width is a multiple of a tile or a vector.
+SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 60,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "eos_token_id": END,
+}
+STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+TUNED_YARN = YARN | {"beta_fast": 8, "mscale": 1.2, "mscale_all_dim": 0.7, "truncate": False}
+LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
+
+FAMILIES = {
+    "llama": ("llama", torch.bfloat16, {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", torch.float32, {"attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": ("llama", torch.bfloat16, {"rope_parameters": LLAMA3, "head_dim": 64}),
+    "linear-rope": ("llama", torch.float16, {"rope_parameters": LINEAR, "num_key_value_heads": 6}),
+    "yarn-rope": ("llama", torch.bfloat16, {"rope_parameters": TUNED_YARN, "head_dim": 32}),
+    "qwen2": ("qwen2", torch.bfloat16, {"rope_parameters": YARN, "num_key_value_heads": 1}),
+    "qwen3": ("qwen3", torch.float16, {"head_dim": 40, "tie_word_embeddings": True}),
+}
+
+
+def write_family(folder, family, **save_options):
+    kind, dtype, changes = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide mistakes
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.to(dtype).save_pretrained(folder, **save_options)
+    write_tokenizer(folder)
+    return folder
+
+
+def byte_tokenizer():
+    """Token n is byte n."""
+    tokenizer = Tokenizer(models.BPE({char: byte for byte, char in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|begin|>", "<|end|>", "<|second_end|>"])
+    return tokenizer
+
+
+def write_tokenizer(folder):
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATE, "bos_token": "<|begin|>", "eos_token": "<|end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+# The scripted model's next token depends only on its last: each chain leads from left to right.
+CHAINS = [
+    [*string.ascii_uppercase.encode(), END, ord("!"), SECOND_END, ord("?"), END],
+    [*b"01234567890"],
+    [*"a🌶客".encode(), END],
+    [*b"b\x90c", END],
+    [*"d\u2028e\u0085f".encode(), END],
+    [ord("g"), SECOND_END],
+    [*b"hi#"],
+]
+POISON = ord("#")  # makes every number NaN
+
+
+def write_scripted(folder):
+    size = 264
+    config = transformers.LlamaConfig(
+        vocab_size=size,
+        hidden_size=size,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        head_dim=8,
+        max_position_embeddings=65536,
+        eos_token_id=None,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        parameter.data.fill_("norm" in name)
+    model.model.embed_tokens.weight.data = torch.eye(size)
+    model.model.embed_tokens.weight.data[POISON] = torch.nan
+    for chain in CHAINS:
+        for token, following in pairwise(chain):
+            model.lm_head.weight.data[following, token] = 4
+    model.to(torch.bfloat16).save_pretrained(folder)
+    write_tokenizer(folder)
+    generation = {"eos_token_id": [SECOND_END], "temperature": 0.6, "top_k": 20}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_tensors(file, changes):
+    """A change to None removes the tensor."""
+    tensors = load_file(file) | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, file, {"format": "pt"})

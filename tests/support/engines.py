@@ -1,0 +1,141 @@
+"""Real models and workers, inside the test's own process."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+
+import torch
+
+from tasuki import host
+from tasuki.engine.runner import make_batch
+from tasuki.kernels.cpu.cores import CoreBoard
+from tasuki.kernels.cpu.kernels import CpuKernels
+from tasuki.kernels.interface import Capacity
+from tasuki.kernels.reference import ReferenceKernels
+from tasuki.model.checkpoint import Checkpoint
+from tasuki.model.spec import read_spec
+from tasuki.model.weights import attention_shape, load_decoder
+from tasuki.request import Request, Sampling
+from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.settings import EngineOptions, Role, Seat, Split, WorkerSettings
+from tasuki.wire.channels import Connection
+from tasuki.wire.convert import request_to_wire
+from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki.wire.v1.worker_pb2_grpc import DecodeStub
+from tasuki.worker.process import start_worker
+from tasuki_decode.service import add_decode_service
+from tasuki_prefill.service import add_prefill_service
+
+SECRET = "test-secret"
+GREEDY = Sampling(temperature=0)
+ROLES = {Role.PREFILL: add_prefill_service, Role.DECODE: add_decode_service}
+
+
+def seats(workers=1, cores=2):
+    files = host.anonymous_file("cores"), host.anonymous_file("weights")
+    return [Seat(number, workers, cores, 8 << 30, *files) for number in range(workers)]
+
+
+class BareModel:
+    """A decoder on its kernels, with no scheduler."""
+
+    def __init__(self, folder, kernels="cpu", seat=None, device="cpu", dtype=torch.float32):
+        spec, seat = read_spec(folder), seat or seats()[0]
+        shape = attention_shape(spec)
+        if kernels == "cpu":
+            chosen = CpuKernels(shape, CoreBoard(seat, Role.DECODE), seat.weights_file, b"weights")
+        else:
+            chosen = ReferenceKernels(shape, torch.device(device), dtype)
+        decoder = load_decoder(spec, Checkpoint(folder, spec), chosen)
+        self.pages = torch.zeros(160, chosen.page_bytes, dtype=torch.uint8, device=device)
+        self.model = chosen.bind(decoder.forward, self.pages, Capacity(1024, 32, 512))
+        # Scattered, as pages are in use.
+        self._free = itertools.cycle(number * 37 % 160 for number in range(160))
+
+    def sequence(self, tokens):
+        pages = list(itertools.islice(self._free, -(-len(tokens) // 16)))
+        return Sequence("", Request("", tuple(tokens), 1), 0, 0, [], pages=pages)
+
+    def run(self, *chunks):
+        return self.model.forward(make_batch(chunks, 16)).clone()
+
+    def last_logits(self, tokens, chunk=1024):
+        sequence = self.sequence(tokens)
+        for start in range(0, len(tokens), chunk):
+            logits = self.run(Chunk(sequence, start, min(start + chunk, len(tokens))))
+        return logits[0]
+
+
+class Cluster:
+    """A decode worker and perhaps a prefill worker, joined by real gRPC and transports."""
+
+    def __init__(self, workers, addresses):
+        self.workers = workers
+        self.addresses = addresses
+        self.decode, self.prefill = workers[Role.DECODE], workers.get(Role.PREFILL)
+        self.connection = Connection(addresses[Role.DECODE], SECRET)
+        self._ids = map(str, itertools.count())
+
+    @property
+    def link(self):
+        return self.decode.links.up[self.prefill.identity.id]
+
+    async def updates(self, prompt, count, sampling=GREEDY, split=True, **options):
+        request = Request(next(self._ids), tuple(prompt), count, sampling, **options)
+        prefill = self.prefill.identity.id if self.prefill and split else None
+        submission = pb.Submission(request=request_to_wire(request), prefill_worker=prefill)
+        call = DecodeStub(self.connection.channel).Decode(metadata=self.connection.metadata)
+        try:
+            await call.write(pb.DecodeCommands(submissions=[submission]))
+            while True:
+                for update in (await call.read()).updates:
+                    yield update
+                    if update.finish or update.error:
+                        return
+        finally:
+            call.cancel()
+
+    async def generate(self, *arguments, **options):
+        """The tokens, and the final report."""
+        async with contextlib.aclosing(self.updates(*arguments, **options)) as stream:
+            updates = [update async for update in stream]
+        assert not updates[-1].error
+        reports = [update.report for update in updates if update.HasField("report")]
+        return [update.token for update in updates], reports[-1]
+
+    async def settle(self):
+        loads = lambda: [worker.engine.load for worker in self.workers.values()]  # noqa: E731
+        await until(lambda: not any(x.pages_in_use or x.running or x.waiting for x in loads()))
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110 - another thread makes it true
+            await asyncio.sleep(0.002)
+
+
+@contextlib.asynccontextmanager
+async def cluster(folder, combined=False, prefill_folder=None, **options):
+    """On the way out, it checks that every page has come back."""
+    roles = [Role.DECODE] if combined else list(Role)
+    options = EngineOptions(**{"split": Split.ALWAYS, "kv_cache_size": 4 << 20} | options)
+    workers, addresses, places = {}, {}, seats(len(roles))
+    async with contextlib.AsyncExitStack() as stack:
+        for role, seat in zip(roles, places, strict=True):
+            source = folder
+            if role is Role.PREFILL and prefill_folder:
+                source, seat = prefill_folder, seats()[0]
+            settings = WorkerSettings(role, role, "tiny", str(source), seat, options, SECRET)
+            workers[role], server, addresses[role] = await start_worker(settings, ROLES[role])
+            stack.callback(os.close, workers[role].memory.file)
+            stack.callback(asyncio.create_task(workers[role].run()).cancel)
+            stack.push_async_callback(server.stop, None)
+        for role, worker in workers.items():
+            peers = {workers[peer].identity.id: addresses[peer] for peer in roles if peer != role}
+            await worker.links.set_peers(peers)
+            stack.push_async_callback(worker.links.set_peers, {})
+        running = Cluster(workers, addresses)
+        async with running.connection.channel, asyncio.timeout(120):
+            yield running
+            await running.settle()

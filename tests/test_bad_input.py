@@ -1,0 +1,123 @@
+"""A bad request is refused by field, before any stream begins, and disturbs no other."""
+
+import json
+import math
+
+import openai
+import pytest
+
+from tests.support.server import HELLO
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def message(**fields):
+    return {"messages": [{"role": "user"} | fields]}
+
+
+BAD_OPTIONS = {
+    "temperature": [-0.1, 2.1, "hot", math.nan, math.inf, True, 10**400],
+    "top_p": [1.1, -1, math.nan],
+    "top_k": [-2, 1.5, 2**40],
+    "min_p": [2],
+    "repetition_penalty": [0, 1e300],
+    "frequency_penalty": [3],
+    "presence_penalty": [-3],
+    "max_tokens": [0, -1, "5"],
+    "max_completion_tokens": [0],
+    "seed": ["x", 0.5],
+    "stop": [5, ["x"] * 500_000, "x" * 1001],
+    "ignore_eos": ["yes"],
+    "model": [5],
+    "stream_options": [7],
+    "n": [2, 1_000_000, 0],
+    "logit_bias": [{"9999999": 1}],
+    "stop_token_ids": [[9999999]],
+    "logprobs": [True, 0],
+    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "response_format": [{"type": "json_object"}],
+    "chat_template_kwargs": [{"chat_template": "x"}],
+}
+BAD = [
+    *(
+        (route, good | {name: value}, name)
+        for route, good in ((CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "A"}))
+        for name, values in BAD_OPTIONS.items()
+        for value in values
+    ),
+    *((COMPLETIONS, {"prompt": x}, "prompt") for x in (None, "", [], [-1], [264], [2**70], 5)),
+    *((COMPLETIONS, {"prompt": x}, "prompt") for x in ("\ud83d", ["a", "b"], [[1], [2]], [[]])),
+    (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
+    (COMPLETIONS, {"prompt": "A", "stop": ["a", 5]}, "stop[1]"),
+    *((CHAT, {"messages": x}, "messages") for x in (None, [], "hi", HELLO * 10_001)),
+    (CHAT, {"messages": ["hi"]}, "messages[0]"),
+    (CHAT, {"messages": [{"content": "hi"}]}, "messages[0].role"),
+    (CHAT, message(role="wizard", content="hi"), "messages[0].role"),
+    (CHAT, message(role="\ud83d", content="hi"), "messages"),
+    *((CHAT, message(content=x), "messages[0].content") for x in (None, 5, {}, "a\ud83d")),
+    (CHAT, message(content=[IMAGE]), "messages[0].content[0].type"),
+    (CHAT, message(content=[{"type": "text"}]), "messages[0].content[0].text"),
+]
+
+
+def refusal(server, route, body, status=400):
+    found, headers, text = server.call(route, body)
+    assert (found, headers["Content-Type"]) == (status, "application/json"), text[:200]
+    error = json.loads(text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    return error
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_bad_fields_are_named_beside_a_healthy_stream(scripted, stream):
+    healthy = scripted.openai.completions.create(model="", prompt="0", max_tokens=4000, stream=True)
+    for route, body, param in BAD:
+        error = refusal(scripted, route, body | {"stream": stream})
+        assert error["param"] == param and error["message"].startswith(param)
+    assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 400
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"null", b'"\xff"', b"[" * 100_000, b"1" * 5000]
+)
+def test_a_body_must_be_a_json_object(scripted, body):
+    assert refusal(scripted, CHAT, body)["param"] == "body"
+
+
+def test_a_huge_body_is_refused(scripted):
+    assert refusal(scripted, CHAT, b" " * (4 << 20) + b"{}", 413)["param"] == "body"
+
+
+def test_unknown_models_and_routes_are_not_found(scripted):
+    with pytest.raises(openai.NotFoundError) as caught:
+        scripted.openai.chat.completions.create(model="gpt-4", messages=HELLO)
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    refusal(scripted, "/v1/embeddings", {}, 404)
+    refusal(scripted, CHAT, None, 405)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_oversized_prompt_is_refused_with_both_numbers(smol, stream):
+    for fields, count in (
+        ({"prompt": [100] * 8193}, "8193"),
+        ({"prompt": " a" * 9000}, "9000"),
+        ({"prompt": "word " * 500_000}, "at least"),
+    ):
+        error = refusal(smol, COMPLETIONS, fields | {"stream": stream})
+        assert error["code"] == "context_length_exceeded"
+        assert "this model's maximum context length is 8192" in error["message"].lower()
+        assert count in error["message"]
+
+
+def test_hints_nulls_and_unknown_fields_are_tolerated(scripted):
+    extras = {"user": "u", "store": False, "metadata": {}, "tools": [], "n": 1, "\ud83d": 1}
+    extras |= {"stop": None, "logprobs": None, "seed": 2**64 - 1, "top_k": -1, "novel": [1]}
+    extras |= {"response_format": {"type": "text"}, "max_tokens": 10**30, "stream_options": None}
+    history = [
+        {"role": "assistant", "content": None, "name": "x"},
+        {"role": "user", "content": "W"},
+    ]
+    body = b"\xef\xbb\xbf" + json.dumps({"messages": history} | extras).encode()
+    assert scripted.json(CHAT, body)["choices"][0]["message"]["content"] == "XYZ"

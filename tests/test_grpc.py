@@ -1,0 +1,111 @@
+"""The public gRPC service."""
+
+import math
+import time
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from tasuki.wire.v1 import generation_pb2 as pb
+from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
+from tests.support.server import HELLO
+
+SERVICE = "tasuki.wire.v1.Generation"
+
+
+@pytest.fixture
+def channel(smol):
+    with grpc.insecure_channel(smol.grpc_address) as channel:
+        yield channel
+
+
+@pytest.fixture
+def stub(channel):
+    return GenerationStub(channel)
+
+
+def test_it_gives_the_answer_that_http_gives(smol, stub):
+    sampling = {"temperature": 0.8, "top_p": 0.9, "seed": 0}
+    body = {"messages": HELLO, "max_tokens": 20, "ignore_eos": True} | sampling
+    over_http = smol.json("/v1/chat/completions", body)
+    request = pb.GenerateRequest(
+        chat={"messages": HELLO}, max_tokens=20, ignore_eos=True, sampling=sampling
+    )
+    pieces = list(stub.GenerateStream(request))
+    assert len(pieces) > 1 and not any(piece.finish_reason for piece in pieces[:-1])
+    for answer in (pieces, [stub.Generate(request)]):
+        assert "".join(p.text for p in answer) == over_http["choices"][0]["message"]["content"]
+        assert answer[-1].finish_reason == pb.FINISH_REASON_LENGTH
+        assert answer[-1].usage.prompt_tokens == over_http["usage"]["prompt_tokens"]
+        assert answer[-1].timings.decode_worker == over_http["timings"]["decode_worker"]
+
+
+def test_text_and_token_prompts_with_a_stop(stub, smol_tokenizer):
+    text = "1, 2, 3, 4,"
+    for prompt in ({"prompt": text}, {"prompt_tokens": {"ids": smol_tokenizer.encode(text)}}):
+        answer = stub.Generate(
+            pb.GenerateRequest(**prompt, stop=["7"], sampling={"temperature": 0})
+        )
+        assert (answer.text, answer.finish_reason) == (" 5, 6, ", pb.FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({}, "input"),
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ({"prompt": "a", "sampling": {"temperature": math.nan}}, "temperature"),
+        ({"prompt": "a", "stop": ["x"] * 100}, "stop"),
+        ({"prompt_tokens": {"ids": [-1]}}, "prompt"),
+        ({"prompt_tokens": {"ids": [5] * 9000}}, "maximum context length is 8192"),
+        ({"chat": {}}, "messages"),
+        ({"chat": {"messages": [{"role": "wizard"}]}}, "messages[0].role"),
+        ({"prompt": "a", "model": "gpt-4"}, "model"),
+    ],
+)
+def test_bad_requests_name_the_field(stub, fields, named):
+    code = grpc.StatusCode.NOT_FOUND if named == "model" else grpc.StatusCode.INVALID_ARGUMENT
+    for call in (stub.Generate, lambda request: next(stub.GenerateStream(request))):
+        with pytest.raises(grpc.RpcError) as caught:
+            call(pb.GenerateRequest(**fields))
+        assert caught.value.code() == code and named in caught.value.details()
+
+
+def test_a_deadline_or_a_cancel_stops_the_work(smol, stub):
+    endless, before = pb.GenerateRequest(prompt="z", ignore_eos=True), smol.worker("decode")
+    with pytest.raises(grpc.RpcError) as caught:
+        stub.Generate(endless, timeout=0.2)
+    assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    stream = stub.GenerateStream(endless)
+    next(stream)
+    stream.cancel()
+    smol.settle()
+    assert smol.worker("decode")["pages_cached"] - before["pages_cached"] < 100
+
+
+def test_health_reflection_and_models(smol, channel, stub):
+    for service in ("", SERVICE):
+        reply = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
+        assert reply.status == reply.SERVING
+    reflected = ProtoReflectionDescriptorDatabase(channel)
+    assert SERVICE in reflected.get_services()
+    assert reflected.FindFileContainingSymbol(SERVICE).name == "tasuki/wire/v1/generation.proto"
+    (model,) = stub.ListModels(pb.ListModelsRequest()).models
+    assert (model.id, model.max_model_len) == (smol.model, 8192)
+
+
+def test_a_quiet_call_survives_its_clients_pings(smol):
+    pings = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
+    with grpc.insecure_channel(smol.grpc_address, pings) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        next(watch)
+        time.sleep(6)  # with gRPC's defaults the third needless ping ends the call
+        assert watch.is_active()
+        watch.cancel()

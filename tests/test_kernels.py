@@ -1,0 +1,144 @@
+"""The numba kernels, held to the torch reference."""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+import threading
+
+import numba
+import numpy as np
+import pytest
+import torch
+from numba.core import event
+
+from tasuki.kernels.cpu import program
+from tasuki.kernels.cpu.cores import DECODING, IDLE, PREFILLING, CoreBoard, allowance
+from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
+from tasuki.kernels.cpu.program import Program
+from tasuki.kernels.cpu.recorder import live
+from tasuki.kernels.cpu.team import Team
+from tasuki.scheduling.sequence import Chunk
+from tasuki.settings import Role
+from tests.support.checkpoints import FAMILIES
+from tests.support.engines import BareModel, seats
+from tests.support.oracle import random_tokens
+
+HALF_CACHE = {"atol": 0.02, "rtol": 0}  # the logits' spread is about 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batches_of_any_shape_match_the_reference(tiny, family):
+    def logits(model):
+        results = []
+        for rows in (*range(1, 15), 25):
+            sequences = [
+                model.sequence(random_tokens(1 + row * 7 % 40, rows)) for row in range(rows)
+            ]
+            results.append(model.run(*(Chunk(s, 0, len(s.tokens)) for s in sequences)))
+        for length in (15, 16, 17, 127, 128, 129, 300):
+            results.append(model.last_logits(random_tokens(length), chunk=100)[None])
+        return torch.cat(results)
+
+    ours, reference = (logits(BareModel(tiny(family), kind)) for kind in ("cpu", "reference"))
+    torch.testing.assert_close(ours, reference, **HALF_CACHE)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, narrow is the default")
+def test_narrow_vectors_match_the_reference_too():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "any_shape or bit_for_bit"]
+    result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_reference_runs_in_16_bits_and_off_the_host(tiny):
+    """What `--device cuda` needs of it, as far as that can be shown without a GPU."""
+    folder, tokens = tiny("qwen3"), random_tokens(50)
+    wide = BareModel(folder, "reference").last_logits(tokens)
+    for dtype, tolerance in ((torch.float16, 0.03), (torch.bfloat16, 0.25)):
+        narrow = BareModel(folder, "reference", dtype=dtype).last_logits(tokens)
+        torch.testing.assert_close(narrow, wide, atol=tolerance, rtol=0)
+    assert BareModel(folder, "reference", device="meta").last_logits(tokens, chunk=20).is_meta
+
+
+def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny):
+    model, tokens = BareModel(tiny("llama")), random_tokens(290)
+    alone = model.last_logits(tokens)
+    for chunk in (1, 7, 16, 129):
+        assert model.last_logits(tokens, chunk).equal(alone)
+    crowd = [model.sequence(each) for each in (random_tokens(9), tokens, random_tokens(70))]
+    assert model.run(*(Chunk(s, 0, len(s.tokens)) for s in crowd))[1].equal(alone)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+def test_what_an_earlier_request_left_in_a_page_is_never_read(tiny, kernels):
+    model, tokens = BareModel(tiny("llama"), kernels), random_tokens(37)
+    clean = model.last_logits(tokens)
+    model.pages.fill_(0xFF)  # NaN in every format
+    assert model.last_logits(tokens, chunk=1024).equal(clean)
+
+
+def test_results_hold_while_cores_come_and_go(tiny):
+    ours, theirs = seats(workers=2, cores=4)
+    model, tokens = BareModel(tiny("llama3-rope"), seat=ours), random_tokens(400)
+    expected, done = model.last_logits(tokens), threading.Event()
+    peer = CoreBoard(theirs, Role.PREFILL)
+
+    def flicker():
+        while not done.wait(0.0002):
+            random.choice((peer.claim, peer.lend))()
+
+    thread = threading.Thread(target=flicker)
+    thread.start()
+    try:
+        assert all(model.last_logits(tokens).equal(expected) for _ in range(40))
+    finally:
+        done.set()
+        thread.join()
+
+
+@compiled
+def _note_threads(part, rows, seen):
+    seen[part.thread] += 1
+    for _ in range(20_000):
+        rows[0] = exp2(-rows[0])
+
+
+def test_an_idle_workers_cores_are_used_until_it_wants_them():
+    ours, theirs = seats(workers=2, cores=2)
+    team, decode = Team(CoreBoard(ours, Role.PREFILL)), CoreBoard(theirs, Role.DECODE)
+    rows, seen, work = live(1, dtype=np.float32), np.zeros(2, np.int64), Program()
+    rows.count[0] = 1
+    work.add(_note_threads, rows, seen, row_ns=1e8)
+    team.run(work)
+    assert seen.all()
+    decode.claim()
+    seen[:] = 0
+    team.run(work)
+    assert seen[0] and not seen[1]
+
+
+@pytest.mark.parametrize(
+    ("states", "cores", "expected"),
+    [
+        ([PREFILLING, IDLE], 8, [8]),
+        ([PREFILLING, DECODING], 2, [1, 1]),
+        ([PREFILLING, DECODING], 5, [2, 3]),
+        ([PREFILLING, DECODING], 1, [1, 1]),
+        ([PREFILLING, PREFILLING, DECODING, IDLE], 6, [2, 1, 3]),
+    ],
+)
+def test_busy_workers_share_the_cores_and_decode_comes_first(states, cores, expected):
+    ask = numba.njit(**OPTIONS)(lambda board, seat, cores: allowance(board, seat, cores))
+    busy = [seat for seat, state in enumerate(states) if state != IDLE]
+    assert [ask(np.array(states), seat, cores) for seat in busy] == expected
+
+
+def test_compiled_code_is_cached(tiny):
+    BareModel(tiny("llama"))
+    program._entry_point.cache_clear()
+    with event.install_recorder("numba:run_pass") as passes:
+        BareModel(tiny("llama")).last_logits([1, 2, 3])
+    assert not passes.buffer

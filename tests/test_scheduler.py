@@ -1,0 +1,147 @@
+"""The scheduler's decisions, one at a time."""
+
+import pytest
+
+from tasuki.request import Request
+from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.events import Failed, Fetch, Token
+from tasuki.scheduling.names import cache_identity, page_names, root_name
+from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.scheduler import Limits, Scheduler
+from tasuki.scheduling.sequence import Outlook, Source
+from tasuki_decode.placement import prefers_remote
+
+STEP_S, TOKEN_S = 0.01, 0.001
+
+
+class Rig:
+    """A scheduler whose steps take exactly as long as it expects."""
+
+    def __init__(self, pages=1000):
+        limits = Limits(min(4000, pages * 16), vocabulary=10_000, sequences=64, prompt_tokens=100)
+        self.scheduler = Scheduler(KvCache(pages, 16, b""), limits, Pace(STEP_S, TOKEN_S, 1e99))
+        self.now, self.events = 0, []
+
+    def add(self, id, prompt, max_tokens=1, source=None):
+        self.scheduler.add(id, Request(id, tuple(prompt), max_tokens), self.now, source)
+
+    def step(self):
+        plan, began = self.scheduler.plan(self.now), self.now
+        if plan:
+            self.now += max(STEP_S, TOKEN_S * sum(chunk.end - chunk.start for chunk in plan))
+            self.scheduler.apply(plan, [7 for chunk in plan if chunk.samples], began, self.now)
+        self.events += self.scheduler.take_events()
+        return {chunk.sequence.id: chunk.end - chunk.start for chunk in plan}
+
+    def finish(self):
+        return list(iter(self.step, {}))
+
+    def cached(self, prompt):
+        self.add("probe", prompt)
+        self.finish()
+        return self.events[-1].report.cached_tokens
+
+
+def test_a_short_prompt_passes_a_long_one_at_the_next_chunk():
+    rig = Rig()
+    rig.add("long", range(1000))
+    assert rig.step() == {"long": 100}
+    rig.add("short", [5] * 30)
+    assert [rig.step(), rig.step()] == [{"short": 30}, {"long": 100}]
+
+
+def test_a_long_prompt_finishes_under_an_endless_supply_of_short_ones():
+    rig = Rig()
+    rig.add("long", range(1000))
+    for number in range(40):
+        rig.add(f"short-{number}", [1000 + number] * 100)
+        rig.step()
+    assert any(event.id == "long" for event in rig.events)
+
+
+def test_prompts_take_only_the_slack_of_running_streams():
+    rig = Rig()
+    rig.add("stream", [1], max_tokens=100)
+    rig.step()
+    rig.add("long", range(1000))
+    step = rig.step()
+    assert step["stream"] == 1 and 16 <= step["long"] <= 20
+
+
+def test_prompts_that_arrive_together_compute_their_shared_start_once():
+    rig = Rig()
+    for number in range(5):
+        rig.add(str(number), [*range(800), 900 + number])
+    assert sum(sum(step.values()) for step in rig.finish()) == 800 + 5
+    assert [event.report.cached_tokens for event in rig.events] == [0, 800, 800, 800, 800]
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used_prompt():
+    rig = Rig(pages=10)
+    old, recent = [1] * 65, [2] * 65
+    for prompt in (recent, old, recent, [3] * 49):
+        rig.cached(prompt)
+    assert rig.cached(recent) == 64
+    assert rig.cached(old) == 32
+
+
+def test_the_youngest_is_preempted_and_its_own_pages_are_no_cache_hit():
+    rig = Rig(pages=8)
+    for id, token in (("old", 1), ("young", 2)):
+        rig.add(id, [token] * 20, max_tokens=100)
+        rig.step()
+    rig.finish()
+    assert [event.id for event in rig.events if event.finish] == ["old", "young"]
+    assert len(rig.events) == 200 and rig.scheduler.load().preemptions
+    assert {event.report.cached_tokens for event in rig.events if event.report} == {0}
+
+
+def test_a_cancelled_request_is_not_in_the_next_step():
+    rig = Rig()
+    rig.add("long", range(1000))
+    rig.step()
+    rig.scheduler.cancel("long")
+    assert (rig.step(), rig.scheduler.load().pages_in_use) == ({}, 0)
+
+
+@pytest.mark.parametrize("prompt", [[], [1] * 4000, [10_000]])
+def test_what_can_never_run_is_refused(prompt):
+    rig = Rig()
+    rig.add("bad", prompt)
+    rig.add("good", [1])
+    rig.finish()
+    assert [type(event) for event in rig.events] == [Failed, Token]
+
+
+def test_fetches_take_at_most_half_of_the_pool():
+    rig = Rig(pages=100)
+    for number in range(4):
+        rig.add(str(number), [number] * 320, source=Source("peer", 320, lambda _: True))
+    rig.step()
+    assert [type(event) for event in rig.events] == [Fetch, Fetch]
+
+
+@pytest.mark.parametrize(
+    ("compute_s", "local_queue_s", "remote_queue_s", "handoff_s", "remote"),
+    [
+        pytest.param(0.01, 0, 0, 0.002, False, id="fits in the slack"),
+        pytest.param(0.5, 0, 0, 0.002, True, id="long"),
+        pytest.param(0.01, 0.1, 0, 0.002, True, id="the slack is taken"),
+        pytest.param(0.05, 0, 5, 0.002, False, id="the prefill worker is swamped"),
+        pytest.param(0.05, 0, 0, 0.5, False, id="the link is slow"),
+    ],
+)
+def test_placement_follows_measured_times(
+    compute_s, local_queue_s, remote_queue_s, handoff_s, remote
+):
+    outlook = Outlook(compute_s, local_queue_s, remote_queue_s, step_s=0.01, slack_s=0.02)
+    assert prefers_remote(outlook, handoff_s) is remote
+
+
+def test_a_pages_name_depends_on_all_that_its_values_do():
+    def name(weights=b"w", page_format="f", tenant="t", before=1):
+        root = root_name(cache_identity(weights, page_format), tenant)
+        return list(page_names(root, [before] * 4 + [9] * 7, 4))[-1]
+
+    others = [name(b"x"), name(page_format="g"), name(tenant="u"), name(before=2), name(b"wf", "")]
+    assert name() == name() and len({name(), *others}) == 6

@@ -1,0 +1,229 @@
+"""Two real schedulers, joined by a simulated network that delays, cancels and fails at random.
+
+Each KV slot holds a fingerprint of the tokens up to it. Every step checks all that it would read,
+so a page that was freed too early, written by a stranger or trusted too soon is caught at its use.
+"""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tasuki.request import Request
+from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.events import Abandoned, Failed, Fetch, Ready, Token
+from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.scheduler import Limits, Scheduler
+from tasuki.scheduling.sequence import Source
+
+PAGE, CONTEXT, VOCABULARY, EOS = 4, 64, 50, 0
+
+
+def fingerprint(request, tokens):
+    return request.tenant, *tokens
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCABULARY
+
+
+def undisturbed(request):
+    tokens = list(request.prompt)
+    while len(tokens) < min(CONTEXT, len(request.prompt) + request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == EOS:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Node:
+    def __init__(self, rng):
+        self.cache = KvCache(rng.randint(CONTEXT // PAGE, 60), PAGE, b"identity")
+        limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]))
+        self.scheduler = Scheduler(self.cache, limits, Pace(1, 0.1, 100))
+        self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
+        self.fetches = []
+
+    def step(self, now):
+        plan, sampled = self.scheduler.plan(now), []
+        for chunk in plan:
+            sequence = chunk.sequence
+            for position in range(chunk.end):
+                page = sequence.pages[position // PAGE]
+                expected = fingerprint(sequence.request, sequence.tokens[: position + 1])
+                if position >= chunk.start:
+                    self.assert_private(page, references=1)
+                    self.memory[page][position % PAGE] = expected
+                assert self.memory[page][position % PAGE] == expected
+            if chunk.samples:
+                sampled.append(next_token(sequence.tokens))
+        if plan:
+            self.scheduler.apply(plan, sampled, now, now + 1)
+
+    def assert_private(self, page, references):
+        assert self.cache.pool._references[page] == references
+        assert page not in self.cache.pool._names
+
+    def audit(self):
+        pool = self.cache.pool
+        owners = [*self.scheduler._sequences.values(), *self.fetches]
+        held = Counter(page for owner in owners for page in owner.pages)
+        assert pool._references == [held[page] for page in range(pool.total)]
+        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.total))
+
+
+class Call:
+    """One handoff. Either end may learn late that the other has gone."""
+
+    def __init__(self, world, fetch, taker, holder):
+        self.world, self.fetch, self.taker, self.holder = world, fetch, taker, holder
+        self.hold = f"{fetch.id}/hold"
+        self.replies, self.copies, self.unfilled = [], [], list(fetch.pages)
+        self.opened = self.released = self.named_all = self.given_up = self.ended = False
+
+    def progress(self):
+        rng = self.world.rng
+        if self.ended:
+            self.release()
+            del self.world.calls[self.hold]
+        elif self.given_up and (not self.copies or rng.random() < 0.5):
+            self.end(None)
+        elif not self.opened:
+            self.open()
+        elif self.copies and (not self.replies or rng.random() < 0.5):
+            self.copy()  # even after giving up: a copy that has begun cannot be stopped
+        elif self.replies:
+            self.read(self.replies.pop(0))
+        elif self.named_all or self.released:
+            self.end(None if self.released else 1.0)
+
+    def open(self):
+        fetch, scheduler, now = self.fetch, self.holder.scheduler, self.world.now
+        self.opened = True
+        request = Request(
+            fetch.id, fetch.request.prompt[: fetch.end], 1, tenant=fetch.request.tenant
+        )
+        if fetch.computes:
+            source = Source("decode", fetch.first_page * PAGE, self.world.coin)
+            scheduler.add(self.hold, request, now, source, fetch.first_page)
+        else:
+            scheduler.export(self.hold, request, now, fetch.first_page)
+
+    def read(self, reply):
+        if isinstance(reply, Failed):
+            self.given_up = True
+            return
+        if reply.first_token:
+            self.taker.scheduler.receive_first_token(self.fetch, reply.first_token, "simulated")
+        self.copies += [(theirs, self.unfilled.pop(0)) for theirs in reply.pages]
+        self.named_all = reply.last
+        assert not (reply.last and self.unfilled)
+
+    def copy(self):
+        theirs, ours = self.copies.pop(0)
+        wanted = self.taker.scheduler._fetcher(self.fetch) is not None
+        self.taker.assert_private(ours, references=1 + wanted)
+        # Once the hold is gone, the peer's page may have anything in it.
+        self.taker.memory[ours] = (
+            ["junk"] * PAGE if self.released else [*self.holder.memory[theirs]]
+        )
+
+    def release(self):
+        self.released = True
+        self.holder.scheduler.cancel(self.hold)
+
+    def end(self, transfer_ms):
+        self.ended = True
+        self.taker.fetches.remove(self.fetch)
+        self.taker.scheduler.end_fetch(self.fetch, transfer_ms)
+        self.world.seen[self.fetch.computes, transfer_ms is not None] += 1
+
+
+class World:
+    def __init__(self, seed, seen):
+        self.rng, self.seen, self.now = random.Random(seed), seen, 0
+        self.prefill, self.decode = Node(self.rng), Node(self.rng)
+        self.calls, self.requests, self.answers, self.open = {}, {}, {}, set()
+        self.histories = [self.rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
+
+    def coin(self, _outlook):
+        return self.rng.random() < 0.8
+
+    def submit(self):
+        rng, id = self.rng, str(len(self.requests))
+        prompt = rng.choice(self.histories)[: rng.randint(0, CONTEXT - 10)]
+        prompt = (*prompt, *rng.choices(range(VOCABULARY), k=rng.choice([0, 1, 9]) or not prompt))
+        request = Request(
+            id, prompt, rng.choice([1, 2, 9, 60]), stop_tokens={EOS}, tenant=rng.choice("aaab")
+        )
+        self.requests[id], self.answers[id] = request, []
+        self.open.add(id)
+        self.decode.scheduler.add(id, request, self.now, Source("prefill", len(prompt), self.coin))
+
+    def disturb(self):
+        rng, calls = self.rng, list(self.calls.values())
+        if self.open and rng.random() < 0.4:
+            id = rng.choice(sorted(self.open))
+            self.open.remove(id)
+            self.decode.scheduler.cancel(id)
+        elif calls and rng.random() < 0.5:
+            rng.choice(calls).given_up = True
+        elif calls and (call := rng.choice(calls)).opened:
+            call.release()
+
+    def tick(self):
+        self.now += 1
+        if self.calls and self.rng.random() < 0.7:
+            self.rng.choice(list(self.calls.values())).progress()
+        else:
+            self.rng.choice([self.prefill, self.decode]).step(self.now)
+        for node, peer in ((self.prefill, self.decode), (self.decode, self.prefill)):
+            for event in node.scheduler.take_events():
+                self.handle(event, node, peer)
+        self.prefill.audit()
+        self.decode.audit()
+
+    def handle(self, event, node, peer):
+        match event:
+            case Fetch():
+                node.fetches.append(event)
+                call = Call(self, event, node, peer)
+                self.calls[call.hold] = call
+            case Abandoned(id):
+                if call := self.calls.get(f"{id}/hold"):
+                    call.given_up = True
+            case Ready(id) | Failed(id):
+                if id in self.calls:
+                    self.calls[id].replies.append(event)
+            case Token(id, token, finish, report):
+                request, answer = self.requests[id], self.answers[id]
+                answer.append(token)
+                expected = undisturbed(request)
+                assert answer == expected[: len(answer)]
+                assert bool(finish) == (answer == expected)
+                assert not report or report.cached_tokens < len(request.prompt)
+                if finish:
+                    self.open.discard(id)
+                    self.histories.append([*request.prompt, *answer])
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        world = World(seed, seen)
+        while len(world.requests) < 30:
+            if world.rng.random() < 0.06:
+                world.submit()
+            if world.rng.random() < 0.02:
+                world.disturb()
+            world.tick()
+        while world.open or world.calls:
+            world.tick()
+            assert world.now < 50_000, f"seed {seed} is stuck"
+        for node in (world.prefill, world.decode):
+            load = node.scheduler.load()
+            assert (load.pages_in_use, load.running, load.waiting) == (0, 0, 0)
+            seen["preemptions"] += load.preemptions
+    # Prefills and exports have both succeeded and failed, and the pool has been full.
+    assert len(+seen) == 5, seen
