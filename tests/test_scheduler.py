@@ -11,7 +11,7 @@ from tasuki.scheduling.scheduler import Limits, Scheduler
 from tasuki.scheduling.sequence import Outlook, Source
 from tasuki_decode.placement import prefers_remote
 
-STEP_S, TOKEN_S = 0.01, 0.001
+STEP_S, TOKEN_S = 0.02, 0.001
 
 
 class Rig:
@@ -65,7 +65,7 @@ def test_prompts_take_only_the_slack_of_running_streams():
     rig.step()
     rig.add("long", range(1000))
     step = rig.step()
-    assert step["stream"] == 1 and 16 <= step["long"] <= 20
+    assert step["stream"] == 1 and 19 <= step["long"] <= 20
 
 
 def test_prompts_that_arrive_together_compute_their_shared_start_once():
@@ -134,7 +134,7 @@ def test_fetches_take_at_most_half_of_the_pool():
 def test_placement_follows_measured_times(
     compute_s, local_queue_s, remote_queue_s, handoff_s, remote
 ):
-    outlook = Outlook(compute_s, local_queue_s, remote_queue_s, step_s=0.01, slack_s=0.02)
+    outlook = Outlook(compute_s, local_queue_s, remote_queue_s, step_s=0.02)
     assert prefers_remote(outlook, handoff_s) is remote
 
 

@@ -6,8 +6,7 @@ from tasuki.scheduling.sequence import Outlook
 def prefers_remote(outlook: Outlook, handoff_s: float) -> bool:
     """`handoff_s` is what a handoff has lately added to the prefill worker's own time."""
     local_work_s = outlook.local_queue_s + outlook.compute_s
-    if local_work_s <= outlook.slack_s:
+    if local_work_s <= outlook.step_s:  # it fits in the slack of one step
         return False
-    # Here it gets only the slack of each step, since there are streams now or may be soon.
-    local_s = local_work_s * (1 + outlook.step_s / outlook.slack_s)
-    return outlook.remote_queue_s + outlook.compute_s + handoff_s < local_s
+    # Here it would get only half of each step, since there are streams now or may be soon.
+    return outlook.remote_queue_s + outlook.compute_s + handoff_s < 2 * local_work_s

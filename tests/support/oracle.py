@@ -40,7 +40,7 @@ class Oracle:
             if len(answer) == count or not text.startswith(spelt.rstrip("\ufffd")):
                 return spelt == text
             known = torch.tensor([[*prompt, *answer]])
-            output = self.model(known[:, -1:] if answer else known, past_key_values=cache)
+            output = self.model(known[:, -1:] if answer else known, cache=cache)
             logits = penalise(known, output.logits[:, -1])[0]
             rivals = (logits > logits.max() - NEAR_TIE).nonzero()[:, 0].tolist()
             fork = copy.deepcopy if len(rivals) > 1 else lambda cache: cache

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-SLACK_STEPS = 2  # prompts may lengthen a stream's token gap by this many of its usual steps
 SMALLEST_CHUNK = 16  # fewer tokens cost as much, since reading the weights dominates
 
 
@@ -18,8 +17,9 @@ class Pace:
     doubling_position: float  # where attention has made a token twice as costly
 
     @property
-    def slack_s(self) -> float:
-        return SLACK_STEPS * self.step_s
+    def slack(self) -> float:
+        """The prompt work that may join a step of running streams: enough to double its time."""
+        return self.step_s / self.token_s
 
     def work(self, start: int, end: int) -> float:
         """The cost of these positions, in tokens at position 0."""

@@ -118,7 +118,7 @@ class Scheduler:
         streams = [Chunk(s, s.computed, s.computed + 1) for s in self._running if s.decoding]
         budget: float = self._limits.prompt_tokens
         if streams:
-            budget = min(budget, self._pace.slack_s / self._pace.token_s)
+            budget = min(budget, self._pace.slack)
         return (*streams, *self._prompt_chunks(budget, now))
 
     def apply(self, plan: Plan, tokens: Iterable[int | None], began: float, now: float) -> None:
@@ -217,7 +217,6 @@ class Scheduler:
                 s for s in self._fetching if s.fetch and s.fetch.peer == source.peer
             ),
             step_s=self._pace.step_s,
-            slack_s=self._pace.slack_s,
         )
 
     def _start_fetch(self, sequence: Sequence, source: Source) -> None:

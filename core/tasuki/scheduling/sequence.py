@@ -14,8 +14,7 @@ class Outlook:
     compute_s: float  # to compute them here, alone
     local_queue_s: float  # more urgent prompts that are being computed here
     remote_queue_s: float  # more urgent prompts that this worker has asked the peer for
-    step_s: float
-    slack_s: float
+    step_s: float  # a step of the running streams
 
 
 @dataclass(frozen=True)
