@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+SOURCES := $(CURDIR)/core:$(CURDIR)/gateway:$(CURDIR)/prefill_svc:$(CURDIR)/decode_svc
 GENERATED := tasuki/wire/v1
 
 # $(call protoc,FOLDER) writes the code for protos/ under FOLDER.
@@ -10,13 +11,20 @@ protoc = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc --pr
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/$(GENERATED)/*.proto
 
-.PHONY: run test lint format protos clean
+.PHONY: run test gpu-check lint format protos clean
 
 run: .venv/.run  ## Serve a model: make run ARGS="Qwen/Qwen3-0.6B --port 9000"
 	$(BIN)/tasuki serve $(ARGS)
 
-test: lint  ## Every check: make test ARGS="-k handoff"
+test: lint .venv/flash-attn  ## Every check: make test ARGS="-k handoff"
 	$(BIN)/pytest $(ARGS)
+
+# Offline, so it installs nothing: it uses .venv if `make test` has made one, and otherwise PYTHON.
+gpu-check: GPU_PYTHON = PYTHONPATH=$(SOURCES) HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:  ## The GPU tests, and then the GPU's figures
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
+	$(GPU_PYTHON) -m pytest tests/gpu -m 'not hostonly' $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -48,3 +56,10 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/.run
+
+# Never installed: the tests only read the signatures of the functions that we call.
+.venv/flash-attn: constraints.txt | .venv/.dev
+	rm -rf $@ $@.part
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip download --constraint constraints.txt \
+		--no-deps --no-build-isolation --dest $@.part flash-attn flash-attn-4
+	mv $@.part $@

@@ -2,9 +2,17 @@ import asyncio
 import functools
 import inspect
 import itertools
+import os
 from pydoc_data.topics import topics
 
 import pytest
+import torch
+
+os.environ["TASUKI_DEVICE"] = "cpu"  # the tests in gpu/ ask for a GPU where there is one
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+# These import Triton, which reads that variable.
 import transformers
 
 from tests.support.checkpoints import SMOL, write_family, write_scripted

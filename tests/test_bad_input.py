@@ -112,8 +112,8 @@ def test_an_oversized_prompt_is_refused_with_both_numbers(smol, stream):
 
 
 def test_hints_nulls_and_unknown_fields_are_tolerated(scripted):
-    extras = {"user": "u", "store": False, "metadata": {}, "tools": [], "n": 1, "\ud83d": 1}
-    extras |= {"stop": None, "logprobs": None, "seed": 2**64 - 1, "top_k": -1, "novel": [1]}
+    extras = {"user": "u", "store": False, "metadata": {}, "tools": [], "n": 1.0, "\ud83d": 1}
+    extras |= {"stop": None, "logprobs": None, "seed": 2**64 - 1, "top_k": -1.0, "novel": [1]}
     extras |= {"response_format": {"type": "text"}, "max_tokens": 10**30, "stream_options": None}
     history = [
         {"role": "assistant", "content": None, "name": "x"},

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tasuki.errors import StartupError
-from tasuki.model.files import fetch_model, weights_identity
+from tasuki.model.checkpoint import Checkpoint
+from tasuki.model.files import fetch_model
 from tasuki.model.spec import read_spec
 from tasuki.model.text_files import read_text_files
 from tests.support.checkpoints import FAMILIES, edit_json, edit_tensors, write_family
@@ -21,6 +22,10 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
 
 def logits(folder):
     return BareModel(folder, "reference").last_logits(TOKENS)
+
+
+def weights_identity(folder):
+    return Checkpoint(folder, read_spec(folder)).identity
 
 
 @pytest.fixture
@@ -147,7 +152,7 @@ def test_one_changed_weight_changes_the_identity(tiny, copy):
 def test_endings_and_defaults_are_gathered_from_every_file(copy):
     folder = copy("llama")
     edit_json(folder / "config.json", eos_token_id=5)
-    edit_json(folder / "generation_config.json", eos_token_id=[6, 7], top_p=0.9, top_k=None)
+    edit_json(folder / "generation_config.json", eos_token_id=[6, 7, -1], top_p=0.9, top_k=None)
     edit_json(folder / "tokenizer_config.json", eos_token={"content": "<|end|>"}, pad_token=None)
     (folder / "chat_template.jinja").write_text("newer")
     found = read_text_files(folder)

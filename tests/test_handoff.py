@@ -17,7 +17,7 @@ from tasuki.wire.channels import Connection
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker import holding
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import SECRET, cluster, until
+from tests.support.engines import GREEDY, SECRET, cluster, until
 from tests.support.oracle import random_tokens
 
 CHUNK = 48
@@ -56,11 +56,11 @@ async def test_greedy_tokens_are_those_of_transformers(tiny, oracle, family, way
                 assert report.transport == {"combined": "", "reference": "shm"}.get(way, way)
 
 
-@pytest.mark.parametrize("way", ["shm", "grpc", "combined"])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 async def test_preemption_changes_no_token(tiny, oracle, family, way):
     folder, prompts = tiny(family), [random_tokens(30 + n) for n in range(6)]
-    async with cluster(folder, combined=True) as probe:
+    async with cluster(folder, **WAYS[way]) as probe:
         size = 24 * probe.decode.identity.page_bytes
     async with cluster(folder, kv_cache_size=size, **WAYS[way]) as running:
         results = await asyncio.gather(*(running.generate(prompt, 300) for prompt in prompts))
@@ -68,6 +68,22 @@ async def test_preemption_changes_no_token(tiny, oracle, family, way):
     for prompt, (tokens, _) in zip(prompts, results, strict=True):
         assert len(tokens) == 300
         oracle(folder).assert_greedy(prompt, tokens)
+
+
+async def test_penalties_count_a_token_that_has_not_been_read_yet(tiny, oracle):
+    """The reference's steps overlap, as a GPU's do."""
+    folder, prompt = tiny("llama"), random_tokens(20)
+    sampling = Sampling(0, repetition_penalty=1.5, frequency_penalty=0.3, presence_penalty=0.5)
+    async with cluster(folder, kernels=KernelChoice.REFERENCE) as running:
+        crowd = (running.generate(prompt, 60, each) for each in (GREEDY, sampling))
+        (plain, _), (tokens, _) = await asyncio.gather(*crowd)
+    assert tokens != plain
+    for count, logits in enumerate(oracle(folder).logits(prompt + tokens)[19:-1].clone()):
+        for token in {*prompt, *tokens[:count]}:
+            logits[token] *= 1 / 1.5 if logits[token] > 0 else 1.5
+        for token in set(tokens[:count]):
+            logits[token] -= 0.5 + 0.3 * tokens[:count].count(token)
+        assert logits.max() - logits[tokens[count]] < 1e-3
 
 
 async def test_a_seeded_and_penalised_answer_survives_the_handoff(tiny):
@@ -113,9 +129,9 @@ async def test_tenants_share_no_pages(tiny):
 async def test_pulls_overlap_the_prefill_and_the_first_token_does_not_wait_for_them(tiny):
     async with cluster(tiny("llama"), max_num_batched_tokens=CHUNK) as running:
         runner, pulling = running.prefill.engine._runner, threading.Event()
-        run, allowed = runner.run, asyncio.Event()
+        run, allowed = runner.launch, asyncio.Event()
         # The second chunk is not computed until a pull has begun, and no pull ends until allowed.
-        runner.run = lambda plan: run(plan) if not plan[0].start or pulling.wait(20) else None
+        runner.launch = lambda plan: run(plan) if not plan[0].start or pulling.wait(20) else None
 
         async def block(_):
             pulling.set()

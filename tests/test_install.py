@@ -25,11 +25,10 @@ def test_an_installed_copy_serves(scripted_folder, tmp_path, source):
         (package,) = tmp_path.glob("*.whl")
     home = tmp_path / "venv"
     venv.create(home)
-    pip("--python", home / "bin/python", "install", "--no-deps", package)
-    # The dependencies are borrowed, to save time. That does not bring the checkout onto the path.
+    # Torch is borrowed, for its size. All else is resolved afresh from our ranges, as a user's is.
     (site,) = home.glob("lib/python*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    where = [home / "bin/python", "-c", "import tasuki; print(tasuki.__file__)"]
-    assert subprocess.check_output(where, text=True, cwd=tmp_path).startswith(str(site))
+    for path in Path(sysconfig.get_path("purelib")).glob("*torch*"):
+        (site / path.name).symlink_to(path)
+    pip("--python", home / "bin/python", "install", "--no-compile", package)
     with Server(scripted_folder, program=[home / "bin/tasuki"], cwd=tmp_path) as server:
         assert server.text("W") == "XYZ"

@@ -19,7 +19,6 @@ from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
 from tasuki.kernels.cpu.program import Program
 from tasuki.kernels.cpu.recorder import live
 from tasuki.kernels.cpu.team import Team
-from tasuki.scheduling.sequence import Chunk
 from tasuki.settings import Role
 from tests.support.checkpoints import FAMILIES
 from tests.support.engines import BareModel, seats
@@ -36,7 +35,7 @@ def test_batches_of_any_shape_match_the_reference(tiny, family):
             sequences = [
                 model.sequence(random_tokens(1 + row * 7 % 40, rows)) for row in range(rows)
             ]
-            results.append(model.run(*(Chunk(s, 0, len(s.tokens)) for s in sequences)))
+            results.append(model.run(*(s.plan_to(s.length) for s in sequences)))
         for length in (15, 16, 17, 127, 128, 129, 300):
             results.append(model.last_logits(random_tokens(length), chunk=100)[None])
         return torch.cat(results)
@@ -53,14 +52,12 @@ def test_narrow_vectors_match_the_reference_too():
     assert result.returncode == 0, result.stdout
 
 
-def test_the_reference_runs_in_16_bits_and_off_the_host(tiny):
-    """What `--device cuda` needs of it, as far as that can be shown without a GPU."""
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.03), (torch.bfloat16, 0.25)])
+def test_the_reference_runs_in_16_bits_as_it_does_on_a_gpu(tiny, dtype, tolerance):
     folder, tokens = tiny("qwen3"), random_tokens(50)
     wide = BareModel(folder, "reference").last_logits(tokens)
-    for dtype, tolerance in ((torch.float16, 0.03), (torch.bfloat16, 0.25)):
-        narrow = BareModel(folder, "reference", dtype=dtype).last_logits(tokens)
-        torch.testing.assert_close(narrow, wide, atol=tolerance, rtol=0)
-    assert BareModel(folder, "reference", device="meta").last_logits(tokens, chunk=20).is_meta
+    narrow = BareModel(folder, "reference", dtype=dtype).last_logits(tokens)
+    torch.testing.assert_close(narrow, wide, atol=tolerance, rtol=0)
 
 
 def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny):
@@ -69,7 +66,7 @@ def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny)
     for chunk in (1, 7, 16, 129):
         assert model.last_logits(tokens, chunk).equal(alone)
     crowd = [model.sequence(each) for each in (random_tokens(9), tokens, random_tokens(70))]
-    assert model.run(*(Chunk(s, 0, len(s.tokens)) for s in crowd))[1].equal(alone)
+    assert model.run(*(s.plan_to(s.length) for s in crowd))[1].equal(alone)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])

@@ -7,9 +7,8 @@ import transformers
 
 from tasuki.engine.runner import make_batch
 from tasuki.kernels.interface import Draw
-from tasuki.model.penalties import penalise
+from tasuki.model.penalties import History, penalise
 from tasuki.request import Sampling
-from tasuki.scheduling.sequence import Chunk
 from tests.support.engines import BareModel
 
 LOGITS = 2 * torch.randn(301, generator=torch.Generator().manual_seed(0))
@@ -32,9 +31,9 @@ def samplers(tiny):
         bare = BareModel(tiny("llama"), kernels)
 
         def sample(logits, draws):
-            batch = make_batch([Chunk(bare.sequence([1]), 0, 1) for _ in draws], 16)
+            batch = make_batch([bare.sequence([1]).plan_to(1) for _ in draws], 16, {})
             bare.model.forward(batch)[:] = logits
-            return bare.model.sample(draws)
+            return bare.model.sample(draws).read()
 
         return sample
 
@@ -104,8 +103,15 @@ def test_logits_that_are_not_finite_fail_only_their_own_row(sample, sampling):
     assert (healthy is not None, broken, masked) == (True, [None] * 3, 300)
 
 
-def test_only_repetition_counts_the_prompt():
-    logits = torch.tensor([4.0, -4.0, 4.0, 4.0, 4.0])
+@pytest.mark.parametrize("carried", [False, True])
+def test_only_repetition_counts_the_prompt(carried):
+    logits = torch.tensor([4.0, -4.0, 4.0, 4.0, 4.0]).repeat(3, 1)
     sampling = Sampling(repetition_penalty=2, frequency_penalty=0.5, presence_penalty=0.25)
-    penalise(logits, sampling, tokens=[0, 0, 1, 2, 2, 3], prompt_length=3)
-    assert logits.tolist() == [2, -8, 2 - 1 - 0.25, 2 - 0.5 - 0.25, 4]
+    tokens, sampled = [0, 0, 1, 2, 3, 2], torch.tensor([4, 2], dtype=torch.int32)
+    histories = [
+        History(0, Sampling(presence_penalty=1), [4, 0], 1, None),
+        History(2, sampling, tokens[: 6 - carried], 3, 1 if carried else None),
+    ]
+    penalise(logits, histories, sampled)
+    assert logits[:2].tolist() == [[3, -4, 4, 4, 4], [4, -4, 4, 4, 4]]
+    assert logits[2].tolist() == [2, -8, 2 - 1 - 0.25, 2 - 0.5 - 0.25, 4]

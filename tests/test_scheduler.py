@@ -18,7 +18,13 @@ class Rig:
     """A scheduler whose steps take exactly as long as it expects."""
 
     def __init__(self, pages=1000):
-        limits = Limits(min(4000, pages * 16), vocabulary=10_000, sequences=64, prompt_tokens=100)
+        limits = Limits(
+            min(4000, pages * 16),
+            vocabulary=10_000,
+            sequences=64,
+            prompt_tokens=100,
+            smallest_chunk=16,
+        )
         self.scheduler = Scheduler(KvCache(pages, 16, b""), limits, Pace(STEP_S, TOKEN_S, 1e99))
         self.now, self.events = 0, []
 
@@ -28,7 +34,8 @@ class Rig:
     def step(self):
         plan, began = self.scheduler.plan(self.now), self.now
         if plan:
-            self.now += max(STEP_S, TOKEN_S * sum(chunk.end - chunk.start for chunk in plan))
+            counts = [chunk.end - chunk.start for chunk in plan]
+            self.now += STEP_S + TOKEN_S * sum(count for count in counts if count > 1)
             self.scheduler.apply(plan, [7 for chunk in plan if chunk.samples], began, self.now)
         self.events += self.scheduler.take_events()
         return {chunk.sequence.id: chunk.end - chunk.start for chunk in plan}
@@ -74,6 +81,25 @@ def test_prompts_that_arrive_together_compute_their_shared_start_once():
         rig.add(str(number), [*range(800), 900 + number])
     assert sum(sum(step.values()) for step in rig.finish()) == 800 + 5
     assert [event.report.cached_tokens for event in rig.events] == [0, 800, 800, 800, 800]
+
+
+def test_short_prompts_in_one_step_compute_their_shared_start_once_too():
+    rig = Rig()
+    for id in "ab":
+        rig.add(id, [*range(32), ord(id)])
+    assert rig.finish() == [{"a": 33}, {"b": 1}]
+
+
+def test_a_step_is_planned_before_the_one_before_it_is_applied():
+    scheduler = (rig := Rig()).scheduler
+    scheduler.add("a", Request("a", (1, 2, 3), 9, stop_tokens=frozenset({0})), 0)
+    first, second = scheduler.plan(0), scheduler.plan(0)
+    assert [(chunk.start, chunk.end) for chunk in first + second] == [(0, 3), (3, 4)]
+    scheduler.apply(first, [0], 0, 1)
+    assert scheduler.load().pages_in_use == 1  # it has ended, but a step is still writing its page
+    scheduler.apply(second, [5], 1, 2)
+    assert (rig.step(), scheduler.load().pages_in_use) == ({}, 0)
+    assert [(event.token, event.finish) for event in rig.events] == [(0, "stop")]
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_prompt():

@@ -39,26 +39,39 @@ def undisturbed(request):
 class Node:
     def __init__(self, rng):
         self.cache = KvCache(rng.randint(CONTEXT // PAGE, 60), PAGE, b"identity")
-        limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]))
+        limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]), 6)
         self.scheduler = Scheduler(self.cache, limits, Pace(1, 0.1, 100))
         self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
-        self.fetches = []
+        self.overlaps = rng.random() < 0.6
+        self.fetches, self.running, self.sampled = [], (), {}
 
     def step(self, now):
-        plan, sampled = self.scheduler.plan(now), []
+        """As the engine does. A step works as late as a GPU could: just before it is read."""
+        running, self.running = self.running, self.scheduler.plan(now)
+        self.finish(running, now)
+        if not self.overlaps:
+            running, self.running = self.running, ()
+            self.finish(running, now)
+
+    def finish(self, plan, now):
+        sampled = {}
         for chunk in plan:
             sequence = chunk.sequence
+            tokens = [*sequence.tokens[: chunk.end]]
+            if len(tokens) < chunk.end:  # it ended during the step before
+                tokens.append(self.sampled[sequence])
             for position in range(chunk.end):
                 page = sequence.pages[position // PAGE]
-                expected = fingerprint(sequence.request, sequence.tokens[: position + 1])
+                expected = fingerprint(sequence.request, tokens[: position + 1])
                 if position >= chunk.start:
                     self.assert_private(page, references=1)
                     self.memory[page][position % PAGE] = expected
                 assert self.memory[page][position % PAGE] == expected
             if chunk.samples:
-                sampled.append(next_token(sequence.tokens))
+                sampled[sequence] = next_token(tokens)
         if plan:
-            self.scheduler.apply(plan, sampled, now, now + 1)
+            self.sampled = sampled
+            self.scheduler.apply(plan, sampled.values(), now, now + 1)
 
     def assert_private(self, page, references):
         assert self.cache.pool._references[page] == references
@@ -66,7 +79,8 @@ class Node:
 
     def audit(self):
         pool = self.cache.pool
-        owners = [*self.scheduler._sequences.values(), *self.fetches]
+        in_flight = (chunk.sequence for chunk in self.running)
+        owners = {*self.scheduler._sequences.values(), *self.fetches, *in_flight}
         held = Counter(page for owner in owners for page in owner.pages)
         assert pool._references == [held[page] for page in range(pool.total)]
         assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.total))
@@ -218,7 +232,7 @@ def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed):
             if world.rng.random() < 0.02:
                 world.disturb()
             world.tick()
-        while world.open or world.calls:
+        while world.open or world.calls or world.prefill.running or world.decode.running:
             world.tick()
             assert world.now < 50_000, f"seed {seed} is stuck"
         for node in (world.prefill, world.decode):

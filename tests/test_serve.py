@@ -8,6 +8,8 @@ import socket
 import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import openai
@@ -16,7 +18,7 @@ import pytest
 
 from tasuki import host
 from tasuki.errors import StartupError
-from tasuki.model.memory import plan_cache
+from tasuki.model.memory import host_allowance, plan_cache
 from tasuki.settings import EngineOptions
 from tasuki.sizes import parse_size
 from tests.support.checkpoints import SMOL, edit_json, edit_tensors
@@ -85,6 +87,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(tmp_p
         (["--max-model-len", "70000"], "the model's own limit is 65536"),
         (["--device", "cuda:99"], "--device cuda:99 cannot be used"),
         (["--override-generation-config", '{"top_p": 5}'], "top_p"),
+        (["--device", "auto", "--decode-devices", "99"], "there is no GPU 99"),
+        (["--prefill-devices", "0;1"], "not a list of GPUs"),
+        (["--transport", "cuda-ipc"], "cuda-ipc cannot be used"),
         (["--prefill", "0", *SPLIT], "needs a prefill worker"),
     ],
 )
@@ -102,7 +107,8 @@ def test_a_model_that_is_too_large_or_damaged_is_one_line(scripted_folder, tmp_p
 
 def test_the_context_shrinks_to_the_memory_unless_it_was_asked_for():
     def plan(spare, **options):
-        return plan_cache(EngineOptions(**options), 131_072, spare, 1 << 20, 16, on_host=True)
+        allowance = host_allowance(spare + (500 << 20), weights=100 << 20, workers=1)
+        return plan_cache(EngineOptions(**options), 131_072, allowance, 1 << 20, 16)
 
     assert plan(100 << 30).context == 131_072
     assert plan(1000 << 20).context == 700 * 16
@@ -258,3 +264,35 @@ def test_a_terminal_gets_download_progress_and_readable_logs(tmp_path):
             process.terminate()
     os.close(ours)
     assert b"269M" in shown and b"max_model_len" in shown and b'"event"' not in shown
+
+
+def test_answers_go_on_when_the_log_cannot_be_written(scripted_folder):
+    to_a_full_disk = ["sh", "-c", 'exec "$@" 2>/dev/full', "sh", *TASUKI]
+    with Server(scripted_folder, program=to_a_full_disk) as server:
+        assert [server.text("W") for _ in range(3)] == ["XYZ"] * 3
+
+
+def test_more_clients_connect_than_the_soft_limit_on_files(scripted_folder):
+    limited = ["sh", "-c", 'ulimit -Sn 128 && exec "$@"', "sh", *TASUKI]
+    with Server(scripted_folder, program=limited) as server, ExitStack() as stack:
+        body = {"prompt": "Y"}
+        clients = [
+            stack.enter_context(server.send_only("/v1/completions", body)) for _ in range(200)
+        ]
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 200"}
+
+
+def test_a_proxy_that_answers_with_a_web_page_is_one_line(tmp_path):
+    class Page(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<html>Sign in</html>")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Page) as hub, ThreadPoolExecutor(1) as thread:
+        thread.submit(hub.serve_forever)
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        try:
+            assert "could not be downloaded" in refusal("some/model", env=os.environ | variables)
+        finally:
+            hub.shutdown()

@@ -196,3 +196,9 @@ def test_every_turns_text_reaches_the_prompt(source, roles, expected):
 def test_templates_run_in_a_sandbox(source):
     with pytest.raises(BadField, match="unsafe"):
         ChatTemplate(source, {}).render([Turn("user", "hi")])
+
+
+@pytest.mark.parametrize("source", ["", "Hello"])
+def test_a_template_that_loses_the_users_text_is_refused(source):
+    with pytest.raises(BadField, match="leaves out"):
+        ChatTemplate(source, {}).render([Turn("user", "hi")])

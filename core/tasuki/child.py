@@ -19,13 +19,15 @@ import uvloop
 
 from tasuki.errors import StartupError, first_cause
 from tasuki.logs import configure_logs
+from tasuki.settings import Loan
 
 Message = TypeVar("Message")
 
 
 class Started(msgspec.Struct, tag=True):
     address: str  # of its gRPC server
-    status: dict[str, Any] = {}
+    status: dict[str, Any] = {}  # from the gateway
+    loan: Loan | None = None  # from a worker that shares its GPU
 
 
 class Refused(msgspec.Struct, tag=True):

@@ -1,5 +1,6 @@
 """The `tasuki` command."""
 
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import msgspec
 import typer
 
 from tasuki.errors import StartupError
+from tasuki.launcher.placement import Wishes
 from tasuki.launcher.serve import Deployment
 from tasuki.launcher.serve import serve as launch
 from tasuki.logs import configure_logs
@@ -15,6 +17,8 @@ from tasuki.settings import EngineOptions, GatewayOptions, KernelChoice, Split, 
 from tasuki.sizes import parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+COUNT = "1, or enough to fill the GPUs"
+BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -25,6 +29,17 @@ def _gateway(help: str, **settings: Any) -> Any:
 
 def _workers(help: str, **settings: Any) -> Any:
     return typer.Option(help=help, rich_help_panel="Workers", **settings)
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help, rich_help_panel="Workers")
+
+
+def _gpus(text: str) -> tuple[int, ...]:
+    numbers = [each.removeprefix("cuda:") for each in text.replace(",", " ").split()]
+    if not all(each.isdecimal() for each in numbers):
+        raise StartupError(f"{text!r} is not a list of GPUs, such as 0,1")
+    return tuple(map(int, numbers))
 
 
 def _size(text: str) -> int:
@@ -72,14 +87,25 @@ def serve(
         str, _gateway("""Sampling defaults, such as '{"temperature": 0.7}'.""", metavar="JSON")
     ] = "{}",
     sse_keep_alive: Annotated[
-        float, _gateway("Seconds of silence before an SSE comment. 0 sends none.", min=0)
+        float, _gateway("Seconds of silence before an SSE comment. 0 sends none.", min=0, max=3600)
     ] = GatewayOptions.sse_keep_alive,
-    prefill: Annotated[int, _workers("Prefill workers. 0 is a combined server.", min=0)] = 1,
-    decode: Annotated[int, _workers("Decode workers.", min=1)] = 1,
-    device: Annotated[str, _workers("A torch device, such as cuda.")] = EngineOptions.device,
+    prefill: Annotated[
+        int | None, _workers("Prefill workers. 0 is a combined server.", min=0, show_default=COUNT)
+    ] = None,
+    decode: Annotated[int | None, _workers("Decode workers.", min=1, show_default=COUNT)] = None,
+    device: Annotated[str, _workers("`auto` takes the GPUs, if there are any.")] = Wishes.device,
+    prefill_devices: Annotated[str, _workers("A GPU for each worker.", metavar="0,1")] = "",
+    decode_devices: Annotated[str, _workers("A GPU for each worker.", metavar="2,3")] = "",
     kernels: Annotated[
-        KernelChoice, _workers("`reference` is plain torch, in float32 on a CPU.")
+        KernelChoice, _workers("`triton` leaves out flash-attn, and `reference` is plain torch.")
     ] = EngineOptions.kernels,
+    enforce_eager: Annotated[bool, _flag("--enforce-eager", "Use no CUDA graphs.")] = False,
+    random_weights: Annotated[
+        bool, _flag("--random-weights", "For measuring speed: only config.json is needed.")
+    ] = False,
+    block_size: Annotated[
+        int | None, _workers("Tokens in a KV page.", show_default="16, or 128 on a GPU")
+    ] = None,
     max_model_len: Annotated[
         int | None, _workers("The context limit.", min=2, show_default="the most that fits")
     ] = None,
@@ -88,11 +114,14 @@ def serve(
         _workers("For each worker.", parser=_size, metavar="SIZE", show_default="2GiB on a CPU"),
     ] = None,
     max_num_seqs: Annotated[
-        int, _workers("Requests that a worker runs at once.", min=1, max=4096)
-    ] = EngineOptions.max_num_seqs,
+        int | None,
+        _workers("Requests run at once.", min=1, max=4096, show_default="64, or 256 on a GPU"),
+    ] = None,
     max_num_batched_tokens: Annotated[
         int | None,
-        _workers("Prompt tokens in one step.", min=1, max=1 << 16, show_default="192 on a CPU"),
+        _workers(
+            "Prompt tokens in one step.", min=1, max=1 << 16, show_default="192, or 4096 on a GPU"
+        ),
     ] = None,
     split: Annotated[
         Split, _workers("`always` sends even short prompts to a prefill worker.")
@@ -102,13 +131,17 @@ def serve(
     ] = EngineOptions.transport,
 ) -> None:
     """Serve a model through a gateway, prefill workers and decode workers."""
+    if block_size not in (None, *BLOCK_SIZES):
+        raise StartupError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}")
     engine = EngineOptions(
-        device=device,
         kernels=kernels,
         max_model_len=max_model_len,
         kv_cache_size=kv_cache_size,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
+        block_size=block_size,
+        enforce_eager=enforce_eager,
+        random_weights=random_weights,
         split=split,
         transport=transport,
     )
@@ -117,11 +150,14 @@ def serve(
         sampling_defaults=_sampling_defaults(override_generation_config),
         sse_keep_alive=sse_keep_alive,
     )
-    launch(Deployment(model, host, port, grpc_port, prefill, decode, engine, gateway))
+    wishes = Wishes(device, prefill, decode, _gpus(prefill_devices), _gpus(decode_devices))
+    launch(Deployment(model, host.strip("[]"), port, grpc_port, wishes, engine, gateway))
 
 
 def main() -> None:
     configure_logs()
+    # Python would wait for a download's threads. `serve` sets its own handler once it has children.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         app()
     except StartupError as error:

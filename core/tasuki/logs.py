@@ -2,9 +2,18 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import Processor
+
+
+class _Lines(structlog.WriteLogger):
+    def msg(self, message: str) -> None:
+        with suppress(OSError):  # a log that is full, or has lost its reader, must not stop answers
+            super().msg(message)
+
+    debug = info = warning = error = exception = msg
 
 
 def configure_logs() -> None:
@@ -24,7 +33,7 @@ def configure_logs() -> None:
         render = [structlog.dev.ConsoleRenderer(exception_formatter=plain, sort_keys=False)]
     structlog.configure(
         processors=context + render,
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Lines(sys.stderr),
         cache_logger_on_first_use=True,
     )
     libraries = logging.StreamHandler()

@@ -17,12 +17,14 @@ class Split(StrEnum):
 
 class TransportChoice(StrEnum):
     AUTO = "auto"
+    CUDA_IPC = "cuda-ipc"
     SHM = "shm"
     GRPC = "grpc"
 
 
 class KernelChoice(StrEnum):
     AUTO = "auto"
+    TRITON = "triton"
     REFERENCE = "reference"
 
 
@@ -41,17 +43,46 @@ class Seat:
 
 
 @dataclass(frozen=True)
+class GpuHandle:
+    """Lets another process open a block of GPU memory."""
+
+    handle: bytes  # of the allocation that the block is in
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Loan:
+    """Weights that are already on a GPU. They last only as long as the worker that loaded them."""
+
+    memory: GpuHandle
+    weights_id: bytes
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Workers on one GPU start in turn, so that each finds how much memory is really free."""
+
+    device: str = "cpu"
+    share: float = 1.0  # of the spare memory that it finds on its GPU
+    followers: int = 0  # workers that start after it there
+    loan: Loan | None = None
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     """The operator's choices. None leaves one to the worker."""
 
-    device: str = "cpu"
     kernels: KernelChoice = KernelChoice.AUTO
     max_model_len: int | None = None
     kv_cache_size: int | None = None
-    max_num_seqs: int = 64
+    block_size: int | None = None
+    max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     split: Split = Split.AUTO
     transport: TransportChoice = TransportChoice.AUTO
+    enforce_eager: bool = False
+    random_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +92,7 @@ class WorkerSettings:
     model: str
     folder: str
     seat: Seat
+    placement: Placement
     options: EngineOptions
     secret: str = field(repr=False)
 

@@ -117,7 +117,7 @@ async def _status(member: Member) -> dict[str, Any]:
     status = await connection.worker.GetStatus(
         pb.Nothing(), metadata=connection.metadata, timeout=STATUS_DEADLINE_S
     )
-    shown = "id", "role", "pid", "device", "page_size", "page_bytes"
+    shown = "id", "role", "pid", "device", "kernels", "page_size", "page_bytes"
     links = {"links": [_fields(link) for link in status.links]}
     return {name: getattr(identity, name) for name in shown} | _fields(status) | links
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import resource
 import socket
+from contextlib import suppress
 from typing import NoReturn
 
 import structlog
@@ -22,6 +24,10 @@ SHUTDOWN_S = 1
 
 async def run_gateway(settings: GatewaySettings, parent: Parent) -> None:
     structlog.contextvars.bind_contextvars(process="gateway")
+    # Each client takes a descriptor, and the usual soft limit is only 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     fleet = Fleet(settings.secret, settings.options)
     gateway = Gateway(fleet)
     grpc_front = GrpcFront(gateway, settings.grpc_address)

@@ -23,7 +23,7 @@ from tasuki_gateway.ask import (
 )
 from tasuki_gateway.errors import BadField, ContextExceeded, UnknownModel
 from tasuki_gateway.text.chat import ChatTemplate, Turn
-from tasuki_gateway.text.vocabulary import Vocabulary
+from tasuki_gateway.text.vocabulary import Numbers, Vocabulary
 from tasuki_gateway.text.writer import TextWriter
 
 INLINE_CHARACTERS = 4_000  # about a millisecond's tokenizing; more would delay other streams
@@ -38,13 +38,15 @@ class ServedModel:
         self.context = context
         self.loaded = int(time.time())
         self.sampling_defaults = _sampling_defaults(description, options)
-        self.vocabulary = Vocabulary(description.tokenizer, description.vocabulary)
         special = dict(description.special_tokens)
-        self.template = None
+        self._bos, eos = special.get("bos_token"), set[int | None](description.eos_tokens)
+        self._tokenizer = self.template = None
+        if description.HasField("tokenizer"):
+            self._tokenizer = Vocabulary(description.tokenizer, description.vocabulary)
+            eos.add(self._tokenizer.id_of(special.get("eos_token", "")))
+        self.vocabulary = self._tokenizer or Numbers(description.vocabulary)
         if description.HasField("chat_template"):
             self.template = ChatTemplate(description.chat_template, special)
-        self._bos = special.get("bos_token")
-        eos = {*description.eos_tokens, self.vocabulary.id_of(special.get("eos_token", ""))}
         self._eos = frozenset(token for token in eos if token is not None)
 
     def check_name(self, name: str) -> str:
@@ -76,8 +78,8 @@ class ServedModel:
         return TextWriter(ask.stops, tail, trim_space)
 
     async def _chat_tokens(self, ask: ChatAsk) -> list[int]:
-        template = self.template
-        if template is None:
+        template, tokenizer = self.template, self._tokenizer
+        if template is None or tokenizer is None:
             raise BadField("messages", "this model has no chat template: send a prompt instead")
         turns = [
             Turn(message.role, message_text(message, f"messages[{index}]"))
@@ -85,9 +87,9 @@ class ServedModel:
         ]
 
         def tokenize() -> list[int]:
-            plain = [Turn(role, self.vocabulary.as_plain_text(text)) for role, text in turns]
+            plain = [Turn(role, tokenizer.as_plain_text(text)) for role, text in turns]
             # The template writes every special token that the model expects, BOS included.
-            return self.vocabulary.encode(template.render(plain), add_special_tokens=False)
+            return tokenizer.encode(template.render(plain), add_special_tokens=False)
 
         characters = sum(len(turn.content) for turn in turns)
         return await self._tokenize(tokenize, "messages", characters, len(turns) * TURN_CHARACTERS)
@@ -95,16 +97,21 @@ class ServedModel:
     async def _tokens(self, ask: CompletionAsk) -> list[int]:
         if not isinstance(ask.prompt, str):
             return ask.prompt
+        if self._tokenizer is None:
+            raise BadField("prompt", "this model has no tokenizer: send token ids")
         text = check_unicode(ask.prompt, "prompt")
         # A client that renders the chat template itself has already written the BOS.
         bare = not (self._bos and text.startswith(self._bos))
-        tokenize = partial(self.vocabulary.encode, text, add_special_tokens=bare)
+        tokenize = partial(self._tokenizer.encode, text, add_special_tokens=bare)
         return await self._tokenize(tokenize, "prompt", len(text), 0)
 
     async def _tokenize(
         self, tokenize: Callable[[], list[int]], param: str, characters: int, framing: int
     ) -> list[int]:
-        if (fewest := self.vocabulary.fewest_tokens(characters)) >= self.context:
+        if (
+            self._tokenizer
+            and (fewest := self._tokenizer.fewest_tokens(characters)) >= self.context
+        ):
             raise ContextExceeded(param, self.context, f"at least {fewest}")
         if characters + framing <= INLINE_CHARACTERS:
             return tokenize()
@@ -132,5 +139,6 @@ def _sampling_defaults(description: pb.ModelDescription, options: GatewayOptions
         return parse(defaults, SamplingChoices).stated()
     except BadField as error:
         raise StartupError(
-            f"a sampling default is not valid ({error}): set it with --override-generation-config"
+            f"a sampling default is not valid ({error}). They come from generation_config.json, "
+            "unless --override-generation-config gives others"
         ) from None

@@ -71,6 +71,13 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+def write_numbered_tokenizer(folder, size):
+    """Each token is written as its id, so that a test can read the ids from the text."""
+    tokenizer = Tokenizer(models.WordLevel({f"▁{token}": token for token in range(size)}, "▁0"))
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 # The scripted model's next token depends only on its last: each chain leads from left to right.
 CHAINS = [
     [*string.ascii_uppercase.encode(), END, ord("!"), SECOND_END, ord("?"), END],

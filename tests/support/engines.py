@@ -9,16 +9,16 @@ import torch
 
 from tasuki import host
 from tasuki.engine.runner import make_batch
-from tasuki.kernels.cpu.cores import CoreBoard
-from tasuki.kernels.cpu.kernels import CpuKernels
+from tasuki.kernels import reference
 from tasuki.kernels.interface import Capacity
-from tasuki.kernels.reference import ReferenceKernels
+from tasuki.kernels.tensors.kernels import TensorKernels
+from tasuki.kernels.tensors.stream import PlainStream
 from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
 from tasuki.model.weights import attention_shape, load_decoder
 from tasuki.request import Request, Sampling
-from tasuki.scheduling.sequence import Chunk, Sequence
-from tasuki.settings import EngineOptions, Role, Seat, Split, WorkerSettings
+from tasuki.scheduling.sequence import Sequence
+from tasuki.settings import EngineOptions, Placement, Role, Seat, Split, WorkerSettings
 from tasuki.wire.channels import Connection
 from tasuki.wire.convert import request_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
@@ -37,19 +37,33 @@ def seats(workers=1, cores=2):
     return [Seat(number, workers, cores, 8 << 30, *files) for number in range(workers)]
 
 
+def reference_kernels(shape, dtype=torch.float32):
+    stream = PlainStream(torch.device("cpu"))
+    return TensorKernels(shape, dtype, 16, reference.OPERATIONS, stream, graphs=False)
+
+
+def cpu_kernels(shape, seat=None):
+    # Not at the top: the GPU tests must run on a machine without numba.
+    from tasuki.kernels.cpu.cores import CoreBoard
+    from tasuki.kernels.cpu.kernels import CpuKernels
+
+    seat = seat or seats()[0]
+    return CpuKernels(shape, CoreBoard(seat, Role.DECODE), seat.weights_file, b"weights")
+
+
 class BareModel:
     """A decoder on its kernels, with no scheduler."""
 
-    def __init__(self, folder, kernels="cpu", seat=None, device="cpu", dtype=torch.float32):
-        spec, seat = read_spec(folder), seat or seats()[0]
-        shape = attention_shape(spec)
-        if kernels == "cpu":
-            chosen = CpuKernels(shape, CoreBoard(seat, Role.DECODE), seat.weights_file, b"weights")
-        else:
-            chosen = ReferenceKernels(shape, torch.device(device), dtype)
+    def __init__(self, folder, kernels="cpu", **options):
+        """`kernels` is one of the two names, or a function like those that they stand for."""
+        spec = read_spec(folder)
+        make = {"cpu": cpu_kernels, "reference": reference_kernels}.get(kernels, kernels)
+        chosen = make(attention_shape(spec), **options)
         decoder = load_decoder(spec, Checkpoint(folder, spec), chosen)
-        self.pages = torch.zeros(160, chosen.page_bytes, dtype=torch.uint8, device=device)
-        self.model = chosen.bind(decoder.forward, self.pages, Capacity(1024, 32, 512))
+        self.pages = torch.zeros(160, chosen.page_bytes, dtype=torch.uint8, device=chosen.device)
+        self.model = chosen.bind(
+            decoder.forward, self.pages, Capacity(1024, 32, 512, spec.vocab_size)
+        )
         # Scattered, as pages are in use.
         self._free = itertools.cycle(number * 37 % 160 for number in range(160))
 
@@ -58,12 +72,12 @@ class BareModel:
         return Sequence("", Request("", tuple(tokens), 1), 0, 0, [], pages=pages)
 
     def run(self, *chunks):
-        return self.model.forward(make_batch(chunks, 16)).clone()
+        return self.model.forward(make_batch(chunks, 16, {})).clone()
 
     def last_logits(self, tokens, chunk=1024):
         sequence = self.sequence(tokens)
-        for start in range(0, len(tokens), chunk):
-            logits = self.run(Chunk(sequence, start, min(start + chunk, len(tokens))))
+        while sequence.planned < len(tokens):
+            logits = self.run(sequence.plan_to(min(sequence.planned + chunk, len(tokens))))
         return logits[0]
 
 
@@ -126,7 +140,9 @@ async def cluster(folder, combined=False, prefill_folder=None, **options):
             source = folder
             if role is Role.PREFILL and prefill_folder:
                 source, seat = prefill_folder, seats()[0]
-            settings = WorkerSettings(role, role, "tiny", str(source), seat, options, SECRET)
+            settings = WorkerSettings(
+                role, role, "tiny", str(source), seat, Placement(), options, SECRET
+            )
             workers[role], server, addresses[role] = await start_worker(settings, ROLES[role])
             stack.callback(os.close, workers[role].memory.file)
             stack.callback(asyncio.create_task(workers[role].run()).cancel)

@@ -23,11 +23,11 @@ class Oracle:
     def logits(self, tokens):
         return self.model(torch.tensor([tokens])).logits[0]
 
-    def assert_greedy(self, prompt, answer):
+    def assert_greedy(self, prompt, answer, near_tie=NEAR_TIE):
         """Each token is the best after those before it, or nearly ties with the best."""
         logits = self.logits([*prompt, *answer[:-1]])[len(prompt) - 1 :]
         shortfalls = logits.max(-1).values - logits[range(len(answer)), answer]
-        assert shortfalls.max() < NEAR_TIE, f"after {len(prompt)} tokens: {shortfalls}"
+        assert shortfalls.max() < near_tie, f"after {len(prompt)} tokens: {shortfalls}"
 
     @functools.cache  # noqa: B019 - oracles last as long as the test run
     @torch.inference_mode()

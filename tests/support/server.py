@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 import psutil
 
-TASUKI = [str(Path(sys.executable).parent / "tasuki")]
+TASUKI = [sys.executable, "-m", "tasuki"]
 FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
 HELLO = [{"role": "user", "content": "Say hello."}]
 

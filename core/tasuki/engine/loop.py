@@ -2,15 +2,24 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TypeAlias
 
 from tasuki.engine.runner import Runner
+from tasuki.kernels.interface import Sampled
 from tasuki.scheduling.events import Event
-from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.scheduler import Plan, Scheduler
 
 Command: TypeAlias = Callable[[Scheduler], None]
 Outbox: TypeAlias = Callable[[list[Event]], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    plan: Plan
+    sampled: Sampled
+    launched: float
 
 
 class Engine:
@@ -19,6 +28,8 @@ class Engine:
         self._runner = runner
         # Bounded by the gateway's limit on open requests, each of which sends a few commands.
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
+        self._running: Step | None = None
+        self._last_ended = 0.0
         self.load = scheduler.load()  # a snapshot, which any thread may read
 
     def submit(self, command: Command) -> None:
@@ -34,17 +45,30 @@ class Engine:
             busy = self.step(outbox)
 
     def step(self, outbox: Outbox) -> bool:
-        """False if there was nothing to do."""
-        began = time.monotonic()
-        plan = self._scheduler.plan(began)
+        """False if there was nothing to do.
+
+        A step is launched before the one before it is read, so a device never waits for the host.
+        """
+        now = time.monotonic()
+        plan = self._scheduler.plan(now)
         self._publish(outbox)
-        if not plan:
+        running, self._running = self._running, None
+        launched = Step(plan, self._runner.launch(plan), now) if plan else None
+        if running:
+            self._apply(running, outbox)
+        if launched and launched.sampled.done():
+            self._apply(launched, outbox)
+        else:
+            self._running = launched
+        if not (plan or running):
             self._runner.rest()
-            return False
-        tokens = self._runner.run(plan)
-        self._scheduler.apply(plan, tokens, began, time.monotonic())
+        return bool(plan or running)
+
+    def _apply(self, step: Step, outbox: Outbox) -> None:
+        tokens = step.sampled.read()
+        began, self._last_ended = max(step.launched, self._last_ended), time.monotonic()
+        self._scheduler.apply(step.plan, tokens, began, self._last_ended)
         self._publish(outbox)
-        return True
 
     def _obey(self, wait: bool) -> bool:
         while wait or not self._inbox.empty():

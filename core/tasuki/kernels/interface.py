@@ -30,6 +30,7 @@ class Capacity:
     tokens: int
     sequences: int
     context: int
+    vocabulary: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,9 @@ class Batch:
     starts: Indices  # [sequences + 1] each sequence's first row
     page_table: Indices  # [sequences, pages]
     picks: Indices  # the rows whose logits are wanted
+    # [2, n] rows of `tokens` that the host has not read yet, and where each is among the tokens
+    # that the step before sampled. Empty if that step was done.
+    carried: Indices
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,15 @@ class Draw:
     sampling: Sampling
     position: int
 
+    @property
+    def settings(self) -> tuple[float, float, float, float]:
+        """As kernels take them: a temperature of 0 is greedy."""
+        chosen = self.sampling
+        return 0 if chosen.greedy else chosen.temperature, chosen.top_k, chosen.top_p, chosen.min_p
+
+
+TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)  # the order of `Draw.settings`
+
 
 class Ops(Protocol[Rows]):
     """The operations of one step, which already know its batch and the KV pages."""
@@ -112,14 +125,30 @@ class Ops(Protocol[Rows]):
 Forward: TypeAlias = Callable[[Ops[Any]], Any]
 
 
+NOT_FINITE = -1  # what a sampling kernel writes in place of a token
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """A step's tokens, which the device may still be working on."""
+
+    tokens: Tensor  # on the device
+    done: Callable[[], bool]
+    wait: Callable[[], Tensor]  # for the same tokens on the host
+
+    def read(self) -> list[int | None]:
+        """Waits for the whole step. None stands where the logits were not finite."""
+        return [None if token == NOT_FINITE else token for token in self.wait().tolist()]
+
+
 class Model(Protocol):
-    """A decoder that is bound to its kernels and its pages."""
+    """A decoder that is bound to its kernels and its pages. Its calls need not wait for them."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The picked rows' float32 logits, which may be changed in place before `sample`."""
 
-    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
-        """A token for each row of the last logits, or None where they are not finite."""
+    def sample(self, draws: Sequence[Draw]) -> Sampled:
+        """A token for each row of the last logits."""
 
     def rest(self) -> None:
         """There is no work for now, so other workers may have the hardware."""
@@ -141,8 +170,8 @@ class Kernels(Protocol):
         """Names the layout. Workers exchange pages only if theirs is the same."""
 
     @property
-    def shares_weights(self) -> bool:
-        """Whether the workers of a machine have one copy between them."""
+    def description(self) -> str:
+        """Which kernels these are, for the operator."""
 
     def placed_bytes(self, matrix: StoredMatrix) -> int: ...
 

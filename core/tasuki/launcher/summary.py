@@ -18,6 +18,7 @@ def print_summary(url: str, grpc_address: str, status: dict[str, Any]) -> None:
         ("http", url),
         ("grpc", grpc_address),
         *((worker["role"], _describe_worker(worker)) for worker in status["workers"]),
+        ("kernels", "; ".join(sorted({worker["kernels"] for worker in status["workers"]}))),
         ("transport", _describe_transports(status["workers"])),
         ("context", f"{model['max_model_len']:,} tokens"),
         ("sampling", ", ".join(f"{name} {x:g}" for name, x in model["sampling_defaults"].items())),
@@ -29,11 +30,9 @@ def print_summary(url: str, grpc_address: str, status: dict[str, Any]) -> None:
 
 
 def _describe_worker(worker: dict[str, Any]) -> str:
-    line = f"pid {worker['pid']} on {worker['device']}"
-    if pages := worker["pages_total"]:
-        size = format_size(pages * worker["page_bytes"])
-        line += f", KV cache of {size} ({pages * worker['page_size']:,} tokens)"
-    return line
+    pages = worker["pages_total"]
+    size, tokens = format_size(pages * worker["page_bytes"]), pages * worker["page_size"]
+    return f"pid {worker['pid']} on {worker['device']}, KV cache of {size} ({tokens:,} tokens)"
 
 
 def _describe_transports(workers: list[dict[str, Any]]) -> str:
@@ -44,7 +43,7 @@ def _describe_transports(workers: list[dict[str, Any]]) -> str:
 
 def _curl_line(url: str, chat: bool) -> str:
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    route, body = "completions", dict[str, Any](prompt="A relay race is", max_tokens=64)
+    route, body = "completions", dict[str, Any](prompt=[1, 2, 3], max_tokens=64)
     if chat:
         question = {"role": "user", "content": "Why do relay runners hand on a sash?"}
         route, body = "chat/completions", {"messages": [question]}

@@ -33,13 +33,18 @@ class Supervised:
         self,
         name: str,
         package: str,
-        settings: object,
+        settings: Callable[[], object],
         files: tuple[int, ...],
         on_change: Callable[[], None],
+        needs: "Supervised | None" = None,
     ) -> None:
-        """`on_change` is called after each start of the process, and whenever `started` changes."""
+        """`on_change` is called after each start of the process, and whenever `started` changes.
+        With `needs`, the process runs only while that one is ready."""
         self.name = name
-        self.settings = settings
+        self._settings = settings
+        self._needs = needs
+        self._ready = asyncio.Event()
+        self._ended = asyncio.Event()
         self.started: Started | None = None
         self._package = package
         self._files = files
@@ -56,7 +61,9 @@ class Supervised:
         pause = 0.0
         while True:
             began = time.monotonic()
-            reason = await self._run_once()
+            reason = await (self._run_beside(self._needs) if self._needs else self._run_once())
+            if reason is None:
+                continue
             if not self._ever_started:
                 raise StartupError(reason)
             if time.monotonic() - began > STEADY_AFTER_S:
@@ -67,8 +74,20 @@ class Supervised:
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.25, LONGEST_PAUSE_S)
 
+    async def _run_beside(self, needed: "Supervised") -> str | None:
+        """None if the process was stopped because the one that it needs had ended."""
+        while not needed.started:
+            await needed._ready.wait()
+        async with asyncio.TaskGroup() as group:
+            running = group.create_task(self._run_once())
+            lost = group.create_task(needed._ended.wait())
+            running.add_done_callback(lambda _: lost.cancel())
+            lost.add_done_callback(lambda _: running.cancel())
+        return None if running.cancelled() else running.result()
+
     async def _run_once(self) -> str:
         """Returns why the process ended."""
+        settings = self._settings()
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
@@ -80,16 +99,18 @@ class Supervised:
             )
         try:
             reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
-            self.send(self.settings)
+            self.send(settings)
             self._on_change()
             refusal = await self._listen(reader)
             code = await process.wait()
             return refusal or f"{self.name} {_describe_exit(code)}"
         finally:
+            self.started = None
+            self._ready.clear()
+            self._ended.set()
             await _stop(process)
             if self._writer:
                 self._writer.close()
-            self.started = None
             self._on_change()
 
     async def _listen(self, reader: asyncio.StreamReader) -> str | None:
@@ -99,6 +120,8 @@ class Supervised:
                 if isinstance(report, Refused):
                     return report.reason
                 self.started, self._ever_started = report, True
+                self._ended.clear()
+                self._ready.set()
                 self._on_change()
         return None
 

@@ -1,20 +1,23 @@
-"""A checkpoint's tensors, each of them accounted for before any is read."""
+"""Where weights come from. A checkpoint's tensors are all accounted for before any is read."""
 
-import functools
+import math
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tasuki.errors import StartupError
-from tasuki.kernels.interface import StoredMatrix
-from tasuki.model.files import weight_files, weight_map
-from tasuki.model.spec import ModelSpec
+from tasuki.model.files import weight_files, weight_map, weights_identity
+from tasuki.model.spec import ModelSpec, read_config
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+RANDOM_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix begin alike
 
 
 @dataclass(frozen=True)
@@ -24,42 +27,62 @@ class _Entry:
     dtype: str
 
 
+class Weights(Protocol):
+    """A model's tensors, by their names in a checkpoint."""
+
+    @property
+    def identity(self) -> bytes:
+        """A digest of all that decides the KV cache's values. Copies of a model have the same."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def tensors(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
 class Checkpoint:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._entries = _list_tensors(folder)
         expected = spec.tensor_shapes()
-        if spec.tie_word_embeddings and HEAD in self._entries:
+        spare_head = spec.tie_word_embeddings and HEAD in self._entries
+        if spare_head:
             expected[HEAD] = expected[EMBEDDING]
         _account_for(self._entries, expected)
         # A head that differs from the embedding is real, whatever the config says of tying.
-        tied = spec.tie_word_embeddings and HEAD in self._entries
-        if tied and self.read(HEAD).equal(self.read(EMBEDDING)):
+        if spare_head and self.read(HEAD).equal(self.read(EMBEDDING)):
             del self._entries[HEAD]
+        self.tensors = {name: (it.shape, DTYPES[it.dtype]) for name, it in self._entries.items()}
+        self.dtype = self.tensors[EMBEDDING][1]
+        self.identity = weights_identity(folder, weight_files(folder))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
+    def read(self, name: str) -> Tensor:
+        # Opening the file each time lets its pages go as soon as they have been copied.
+        with safe_open(self._entries[name].file, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self._entries[EMBEDDING].dtype]
 
-    def read(self, *names: str) -> Tensor:
-        """The tensors, one after another along their first axis."""
-        tensors = []
-        for name in names:
-            # Opening the file each time lets its pages go as soon as they have been copied.
-            with safe_open(self._entries[name].file, "pt") as file:
-                tensors.append(file.get_tensor(name))
-        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+class RandomWeights:
+    """Stand-ins of the right shapes, for measuring speed. They are the same on every device."""
 
-    def matrix(self, *names: str) -> StoredMatrix:
-        entries = [self._entries[name] for name in names]
-        return StoredMatrix(
-            outputs=sum(entry.shape[0] for entry in entries),
-            inputs=entries[0].shape[1],
-            dtype=functools.reduce(torch.promote_types, (DTYPES[each.dtype] for each in entries)),
-            read=lambda: self.read(*names),
-        )
+    def __init__(self, folder: Path, spec: ModelSpec, device: torch.device) -> None:
+        config = read_config(folder)
+        named = str(config.get("dtype", config.get("torch_dtype")))
+        self.dtype = {"float16": torch.float16, "float32": torch.float32}.get(named, torch.bfloat16)
+        self.tensors = {name: (shape, self.dtype) for name, shape in spec.tensor_shapes().items()}
+        self.identity = weights_identity(folder, [])
+        # Drawing billions of numbers would take minutes, so a few are repeated.
+        numbers = torch.randn(RANDOM_PERIOD, generator=torch.Generator().manual_seed(0))
+        self._numbers: Tensor = (numbers / spec.hidden_size**0.5).to(device, self.dtype)
+
+    def read(self, name: str) -> Tensor:
+        shape, _ = self.tensors[name]
+        size, start = math.prod(shape), zlib.crc32(name.encode()) % RANDOM_PERIOD
+        values = self._numbers.repeat(2 + size // RANDOM_PERIOD)[start : start + size].view(shape)
+        return values + 1 if name.endswith("norm.weight") else values
 
 
 def _list_tensors(folder: Path) -> dict[str, _Entry]:

@@ -28,7 +28,7 @@ DESCRIPTIONS = [
 ]
 
 
-def fetch_model(model: str, check: Callable[[Path], None]) -> Path:
+def fetch_model(model: str, check: Callable[[Path], object], weights: bool = True) -> Path:
     """The model's folder. `check` sees it before any weights are downloaded, and may refuse."""
     folder = Path(model).expanduser()
     local = folder.is_dir()
@@ -36,6 +36,8 @@ def fetch_model(model: str, check: Callable[[Path], None]) -> Path:
         with disable_progress_bars():
             folder = _download(model, DESCRIPTIONS)
     check(folder)
+    if not weights:
+        return folder
     if not local and not all(file.exists() for file in weight_files(folder)):
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
         _download(model, names, revision=folder.name)
@@ -55,11 +57,11 @@ def _download(model: str, names: list[str], revision: str | None = None) -> Path
     except LocalEntryNotFoundError:
         reason = "it is not cached, and the hub cannot be reached or does not offer it"
         raise StartupError(f"model {model} is not a folder; {reason}") from None
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        reason = str(error).splitlines()[0]
+    except Exception as error:  # the hub's own errors, its HTTP library's, or a proxy's answer
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise StartupError(
-            f"model {model} is not a folder, and could not be downloaded. Check the name, "
-            f"and set HF_TOKEN if it is gated or private. ({reason})"
+            f"model {model} is not a folder, and could not be downloaded. Check the name and the "
+            f"network, and set HF_TOKEN if it is gated or private. ({reason})"
         ) from None
 
 
@@ -99,10 +101,9 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / SINGLE_FILE] if files is None else sorted(set(files.values()))
 
 
-def weights_identity(folder: Path) -> bytes:
-    """A digest of all that decides the KV cache's values. Copies of a model have the same one."""
+def weights_identity(folder: Path, files: list[Path]) -> bytes:
     config = json.dumps(read_json(folder / CONFIG), sort_keys=True)
-    digests = [config, *map(_content_digest, weight_files(folder))]
+    digests = [config, *map(_content_digest, files)]
     return hashlib.sha256("\n".join(digests).encode()).digest()
 
 

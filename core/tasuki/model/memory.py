@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 
 from tasuki.errors import StartupError
-from tasuki.settings import EngineOptions
+from tasuki.settings import EngineOptions, Placement
 from tasuki.sizes import format_size
 
 WORKER_OVERHEAD = 400 << 20  # Python, torch, compiled code and a step's activations
-CACHE_SHARE = 0.7  # of what the weights leave; the rest is for the gateway and the machine
+HOST_SHARE = 0.7  # of what the weights leave; the rest is for the gateway and the machine
 HOST_CACHE_SIZE = 2 << 30  # a CPU's memory is not ours alone: take more only for one full context
 SMALLEST_CONTEXT = 64
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Bytes for one worker's cache."""
+
+    usual: int
+    for_a_context: int  # the most to take unasked, if a full context needs more than `usual`
+    if_asked: int
 
 
 @dataclass(frozen=True)
@@ -18,36 +27,48 @@ class CachePlan:
     context: int
 
 
-def spare_memory(available: int, weights: int, workers: int) -> int:
-    """What each worker has left for its KV cache."""
+def host_allowance(available: int, weights: int, workers: int) -> Allowance:
     needed = weights + workers * WORKER_OVERHEAD
     if needed >= available:
         raise StartupError(
             f"too little memory: the weights and {workers} worker(s) need {format_size(needed)}, "
             f"and {format_size(available)} is available"
         )
-    return (available - needed) // workers
+    spare = (available - needed) // workers
+    share = int(spare * HOST_SHARE)
+    return Allowance(min(share, HOST_CACHE_SIZE), share, spare)
+
+
+def gpu_allowance(free: int, working: int, placement: Placement) -> Allowance:
+    """`free` is what the weights have left, and `working` what each worker needs for its steps."""
+    workers = 1 + placement.followers
+    spare = free - workers * working
+    if spare <= 0:
+        raise StartupError(
+            f"too little memory: the weights leave {format_size(free)} free on {placement.device}, "
+            f"and {workers} worker(s) need {format_size(workers * working)} before any KV cache"
+        )
+    share = int(spare * placement.share)
+    return Allowance(share, share, spare // workers)
 
 
 def plan_cache(
     options: EngineOptions,
     model_context: int,
-    spare: int,
+    allowance: Allowance,
     page_bytes: int,
     page_size: int,
-    on_host: bool,
 ) -> CachePlan:
-    wanted = options.max_model_len or model_context
-    wanted_bytes = -(-wanted // page_size) * page_bytes
-    size = options.kv_cache_size
+    def bytes_for(tokens: int) -> int:
+        return -(-tokens // page_size) * page_bytes
+
+    wanted, size = options.max_model_len or model_context, options.kv_cache_size
     if size is None:
-        size = int(spare * CACHE_SHARE)
-        if on_host:
-            size = min(size, max(HOST_CACHE_SIZE, wanted_bytes))
-    elif size > spare:
+        size = max(allowance.usual, min(bytes_for(wanted), allowance.for_a_context))
+    elif size > allowance.if_asked:
         raise StartupError(
             f"too little memory: --kv-cache-size is {format_size(size)}, "
-            f"and each worker has {format_size(spare)} to spare"
+            f"and each worker has {format_size(allowance.if_asked)} to spare"
         )
     pages = size // page_bytes
     context = min(wanted, pages * page_size)
@@ -55,7 +76,7 @@ def plan_cache(
     if context < least:
         raise StartupError(
             f"too little memory: a KV cache of {format_size(size)} holds {context} tokens, and a "
-            f"context of {least} needs {format_size(-(-least // page_size) * page_bytes)}. "
+            f"context of {least} needs {format_size(bytes_for(least))}. "
             "See --kv-cache-size and --max-model-len"
         )
     return CachePlan(pages, context)

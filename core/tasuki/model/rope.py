@@ -9,7 +9,7 @@ from tasuki.kernels.interface import Rotary
 from tasuki.model.spec import Rope
 
 
-def rotary(rope: Rope, head_dim: int) -> Rotary:
+def rotary(rope: Rope, head_dim: int, device: torch.device) -> Rotary:
     """Every scaling slows each pair by some share of `factor`; they differ in that share."""
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     slowed, scale = torch.zeros_like(frequencies), 1.0
@@ -21,7 +21,7 @@ def rotary(rope: Rope, head_dim: int) -> Rotary:
             slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
         case "yarn":
             slowed, scale = _yarn_shares(rope, head_dim), _yarn_scale(rope)
-    return Rotary(torch.lerp(frequencies, frequencies / rope.factor, slowed), scale)
+    return Rotary(torch.lerp(frequencies, frequencies / rope.factor, slowed).to(device), scale)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

@@ -132,8 +132,8 @@ def read_spec(folder: Path) -> ModelSpec:
     try:
         family = _family(config)
         config = family.defaults | config
-        _refuse_unsupported(config)
         basics = msgspec.convert(config, _Basics)
+        _refuse_unsupported(config)
         derived = {
             "num_key_value_heads": basics.num_attention_heads,
             "head_dim": basics.hidden_size // basics.num_attention_heads,
@@ -155,11 +155,13 @@ def read_spec(folder: Path) -> ModelSpec:
 
 
 class _Basics(msgspec.Struct):
-    """The fields from which others' defaults are worked out."""
+    """The fields that are used before the rest are checked."""
 
     hidden_size: Count
     num_attention_heads: Count
+    num_hidden_layers: Count
     max_position_embeddings: Count
+    max_window_layers: int = 0
 
 
 def _stated(values: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +169,8 @@ def _stated(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _family(config: dict[str, Any]) -> Family:
-    name = (config.get("architectures") or [config.get("model_type", "(not named)")])[0]
+    named = config.get("architectures") or config.get("model_type", "(not named)")
+    name = named[0] if isinstance(named, list) else named
     for architecture, family in FAMILIES.items():
         if name in (architecture, architecture.removesuffix("ForCausalLM").lower()):
             return family

@@ -23,14 +23,15 @@ SAMPLING_FIELDS = (
 
 @dataclass(frozen=True)
 class TextFiles:
-    tokenizer: str
+    tokenizer: str | None
     chat_template: str | None
     special_tokens: dict[str, str]
     eos_tokens: list[int]  # the tokenizer's own is among `special_tokens`
     sampling_defaults: dict[str, float]
 
 
-def read_text_files(folder: Path) -> TextFiles:
+def read_text_files(folder: Path, tokenizer_needed: bool = True) -> TextFiles:
+    has_tokenizer = tokenizer_needed or (folder / TOKENIZER).exists()
     generation = read_json(folder / "generation_config.json", optional=True)
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     stated = read_json(folder / "tokenizer_config.json", optional=True)
@@ -40,12 +41,16 @@ def read_text_files(folder: Path) -> TextFiles:
     }
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
-    endings = (source.get("eos_token_id") for source in (read_config(folder), generation))
+    endings = [
+        t for each in (read_config(folder), generation) for t in _as_list(each.get("eos_token_id"))
+    ]
+    if not all(type(token) is int and token < 2**31 for token in endings):
+        raise StartupError(f"an eos_token_id in {folder} is not a token id, or a list of them")
     found = {
-        "tokenizer": read_text(folder / TOKENIZER),
-        "chat_template": _chat_template(folder, settings),
+        "tokenizer": read_text(folder / TOKENIZER) if has_tokenizer else None,
+        "chat_template": _chat_template(folder, settings) if has_tokenizer else None,
         "special_tokens": _special_tokens(settings),
-        "eos_tokens": [token for each in endings for token in _as_list(each)],
+        "eos_tokens": [token for token in endings if token >= 0],  # -1 is a way to say none
         "sampling_defaults": defaults,
     }
     try:

@@ -1,7 +1,12 @@
 """From a checkpoint's tensors to a decoder, with products of the same input merged."""
 
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
 from tasuki.kernels.interface import AttentionShape, Kernels, Linear, Norm, StoredMatrix
-from tasuki.model.checkpoint import HEAD, Checkpoint
+from tasuki.model.checkpoint import HEAD, Weights
 from tasuki.model.decoder import Decoder, Layer
 from tasuki.model.rope import rotary
 from tasuki.model.spec import ModelSpec
@@ -20,25 +25,27 @@ def attention_shape(spec: ModelSpec) -> AttentionShape:
     )
 
 
-def stored_matrices(spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, StoredMatrix]:
+def stored_matrices(spec: ModelSpec, weights: Weights) -> dict[str, StoredMatrix]:
     return {
-        product: checkpoint.matrix(*(f"{module}.weight" for module in modules))
-        for product, modules in _products(spec, checkpoint).items()
+        product: _matrix(weights, [f"{module}.weight" for module in modules])
+        for product, modules in _products(spec, weights).items()
     }
 
 
-def load_decoder(spec: ModelSpec, checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
-    products = _products(spec, checkpoint)
-    stored = stored_matrices(spec, checkpoint)
+def load_decoder(spec: ModelSpec, weights: Weights, kernels: Kernels) -> Decoder:
+    products = _products(spec, weights)
+    stored = stored_matrices(spec, weights)
     placed = kernels.place_matrices(stored)
 
     def linear(product: str) -> Linear:
         biases = [f"{module}.bias" for module in products[product]]
-        bias = kernels.place_vector(checkpoint.read(*biases)) if biases[0] in checkpoint else None
+        bias = (
+            kernels.place_vector(_joined(weights, biases)) if biases[0] in weights.tensors else None
+        )
         return Linear(placed[product], stored[product].outputs, bias)
 
     def norm(module: str) -> Norm:
-        weight = checkpoint.read(f"model.{module}.weight")
+        weight = weights.read(f"model.{module}.weight")
         return Norm(kernels.place_vector(weight), spec.rms_norm_eps)
 
     def layer(name: str) -> Layer:
@@ -54,14 +61,14 @@ def load_decoder(spec: ModelSpec, checkpoint: Checkpoint, kernels: Kernels) -> D
 
     return Decoder(
         embedding=linear("embedding"),
-        rotary=rotary(spec.rope, spec.head_dim),
+        rotary=rotary(spec.rope, spec.head_dim, kernels.device),
         layers=tuple(layer(f"layers.{index}") for index in range(spec.num_hidden_layers)),
         final_norm=norm("norm"),
         head=linear("head" if "head" in products else "embedding"),
     )
 
 
-def _products(spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, list[str]]:
+def _products(spec: ModelSpec, weights: Weights) -> dict[str, list[str]]:
     """Each matrix that the decoder uses, and the checkpoint's modules that make it up."""
     products = {
         f"layers.{index}.{product}": [f"model.layers.{index}.{module}" for module in modules]
@@ -69,6 +76,21 @@ def _products(spec: ModelSpec, checkpoint: Checkpoint) -> dict[str, list[str]]:
         for product, modules in LAYER_PRODUCTS.items()
     }
     products["embedding"] = ["model.embed_tokens"]
-    if HEAD in checkpoint:
+    if HEAD in weights.tensors:
         products["head"] = ["lm_head"]
     return products
+
+
+def _matrix(weights: Weights, names: list[str]) -> StoredMatrix:
+    shapes, dtypes = zip(*(weights.tensors[name] for name in names), strict=True)
+    return StoredMatrix(
+        outputs=sum(shape[0] for shape in shapes),
+        inputs=shapes[0][1],
+        dtype=reduce(torch.promote_types, dtypes),
+        read=partial(_joined, weights, names),
+    )
+
+
+def _joined(weights: Weights, names: list[str]) -> Tensor:
+    tensors = list(map(weights.read, names))
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

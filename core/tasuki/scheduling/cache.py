@@ -47,7 +47,7 @@ class KvCache:
 
     def grow(self, sequence: Sequence) -> bool:
         """Make sure that its newest token has a slot."""
-        if len(sequence.tokens) > len(sequence.pages) * self.page_size:
+        if sequence.length > len(sequence.pages) * self.page_size:
             if not self.pool.free:
                 return False
             sequence.pages += self.pool.allocate(1)
@@ -63,14 +63,26 @@ class KvCache:
             sequence.pages[replaced] = found
             sequence.skip_to(replaced.stop * self.page_size)
 
+    def names_in_flight(self, sequence: Sequence) -> list[bytes]:
+        """Of the pages that steps in flight will fill."""
+        end = min(sequence.planned, len(sequence.tokens))
+        return self._names(sequence, sequence.computed, end)
+
+    def next_name(self, sequence: Sequence) -> bytes | None:
+        """Of the page that it would compute next, if another's copy of that would do."""
+        index = sequence.planned // self.page_size
+        reusable = (index + 1) * self.page_size < len(sequence.tokens)
+        return self._name(sequence, index) if reusable else None
+
     def publish(self, sequence: Sequence, start: int) -> None:
         """Name the pages that have filled since `start` tokens were computed."""
-        for index in range(start // self.page_size, sequence.computed // self.page_size):
-            self.pool.publish(sequence.pages[index], self._name(sequence, index))
+        names = self._names(sequence, start, sequence.computed)
+        for index, name in enumerate(names, start // self.page_size):
+            self.pool.publish(sequence.pages[index], name)
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.planned = [], 0, 0
 
     def _find(self, sequence: Sequence, first: int, tokens: int) -> list[int]:
         """The unbroken run of cached pages from index `first`, within `tokens` positions."""
@@ -81,6 +93,10 @@ class KvCache:
                 break
             found.append(page)
         return found
+
+    def _names(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+        indices = range(start // self.page_size, end // self.page_size)
+        return [self._name(sequence, index) for index in indices]
 
     def _name(self, sequence: Sequence, index: int) -> bytes:
         names = sequence.names

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-SMALLEST_CHUNK = 16  # fewer tokens cost as much, since reading the weights dominates
-
 
 def smoothed(average: float, sample: float) -> float:
     """Follows a change within a few samples, but not one that is a freak."""
@@ -13,7 +11,7 @@ def smoothed(average: float, sample: float) -> float:
 @dataclass
 class Pace:
     step_s: float  # a step in which every sequence has one token
-    token_s: float  # a prompt token at position 0
+    token_s: float  # what a prompt token at position 0 adds to a step
     doubling_position: float  # where attention has made a token twice as costly
 
     @property
@@ -31,9 +29,15 @@ class Pace:
     def tokens_within(self, work: float, start: int) -> int:
         return int(work / (1 + start / self.doubling_position))
 
-    def record(self, spans: list[tuple[int, int]], seconds: float) -> None:
-        tokens = sum(end - start for start, end in spans)
-        if tokens == len(spans):
+    def record(self, spans: list[tuple[int, int]], seconds: float, smallest_chunk: int) -> None:
+        prompts = [(start, end) for start, end in spans if end - start > 1]
+        work = sum(self.work(*span) for span in prompts)
+        if not prompts:
             self.step_s = smoothed(self.step_s, seconds)
-        elif tokens >= SMALLEST_CHUNK:
-            self.token_s = smoothed(self.token_s, seconds / sum(self.work(*s) for s in spans))
+        elif work >= smallest_chunk:  # fewer tokens hide in the time that the weights take to read
+            self.token_s = smoothed(self.token_s, added_time(seconds, self.step_s) / work)
+
+
+def added_time(seconds: float, step_s: float) -> float:
+    """What prompts added to a step. It is never nothing, however stale `step_s` may be."""
+    return max(seconds - step_s, seconds / 4)

@@ -7,6 +7,9 @@ A sequence is in exactly one of four places:
     fetching  has pages, which a peer is filling
     running   has pages, and is computed here
     held      is complete, and keeps its pages for a peer until it is cancelled
+
+A step may be planned while the one before is still running. A sequence keeps its pages until every
+step that it is in has been applied, even if it has ended.
 """
 
 import bisect
@@ -18,7 +21,7 @@ from typing import TypeAlias
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, FirstToken, Ready, Token
-from tasuki.scheduling.pace import SMALLEST_CHUNK, Pace
+from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.sequence import Chunk, Outlook, Sequence, Source
 
 # A prompt is due this many times its own compute after it arrives. Earliest due goes first, so a
@@ -36,6 +39,7 @@ class Limits:
     vocabulary: int
     sequences: int  # running or fetching; the rest wait
     prompt_tokens: int  # in one step, beside a token for each stream
+    smallest_chunk: int  # of a prompt: fewer tokens would take nearly as long
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Scheduler:
         self._fetching: list[Sequence] = []
         self._running: list[Sequence] = []
         self._events: list[Event] = []
+        self._steps_in_flight = 0
         self._preemptions = 0
 
     def take_events(self) -> list[Event]:
@@ -109,33 +114,47 @@ class Scheduler:
                     break
             if sequence.fetch:
                 self._events.append(Abandoned(id))
-            self._cache.release(sequence)
+            if not sequence.in_flight:
+                self._cache.release(sequence)
 
     def plan(self, now: float) -> Plan:
-        """The next step. If it is empty, nothing can be done until another method is called."""
-        self._make_room()
+        """The next step, which must be run. If it is empty, nothing can be done for now."""
+        if not self._make_room():
+            return ()
         self._admit(now)
-        streams = [Chunk(s, s.computed, s.computed + 1) for s in self._running if s.decoding]
+        wanting = self._wanting()
+        prompts = sorted((s for s in wanting if not s.decoding), key=_BY_DEADLINE)
+        streams = [s.plan_to(s.length) for s in wanting if s.decoding]
         budget: float = self._limits.prompt_tokens
         if streams:
             budget = min(budget, self._pace.slack)
-        return (*streams, *self._prompt_chunks(budget, now))
+        plan = (*streams, *self._prompt_chunks(prompts, budget, now))
+        self._steps_in_flight += bool(plan)
+        return plan
 
     def apply(self, plan: Plan, tokens: Iterable[int | None], began: float, now: float) -> None:
-        """`tokens` has one for each chunk that samples: None where its logits were not finite."""
-        self._pace.record([(chunk.start, chunk.end) for chunk in plan], now - began)
+        """Steps are applied in order. `tokens` has one for each chunk that samples, or None where
+        its logits were not finite."""
+        self._steps_in_flight -= 1
+        spans = [(chunk.start, chunk.end) for chunk in plan]
+        self._pace.record(spans, now - began, self._limits.smallest_chunk)
         sampled = iter(tokens)
         for chunk in plan:
-            sequence = chunk.sequence
-            if not chunk.samples:
-                self._advance(sequence, chunk.end)
-                self._offer(sequence)
-            elif (token := next(sampled)) is None:
+            sequence, token = chunk.sequence, next(sampled) if chunk.samples else None
+            sequence.advance_to(chunk.end)
+            sequence.awaited -= chunk.samples
+            if self._sequences.get(sequence.id) is not sequence:  # it ended while the step ran
+                if not sequence.in_flight:
+                    self._cache.release(sequence)
+            elif chunk.samples and token is None:
                 self._events.append(Failed(sequence.id, "the model's output was not finite"))
                 self.cancel(sequence.id)
             else:
-                self._advance(sequence, chunk.end)
-                self._sampled(sequence, token, now)
+                self._cache.publish(sequence, chunk.start)
+                if token is None:
+                    self._offer(sequence)
+                else:
+                    self._sampled(sequence, token, now)
 
     def receive_first_token(self, fetch: Fetch, first: FirstToken, transport: str) -> None:
         """The peer's token counts at once, since it does not depend on the copy."""
@@ -167,15 +186,23 @@ class Scheduler:
         self._cache.publish(sequence, start)
         self._running.append(sequence)
 
-    def _make_room(self) -> None:
-        """When the pool is full, the youngest sequence gives way, and is recomputed later."""
-        for sequence in list(self._running):
+    def _wanting(self) -> list[Sequence]:
+        context = self._limits.context
+        return [s for s in self._running if not s.at_limit(s.length, context)]
+
+    def _make_room(self) -> bool:
+        """When the pool is full, the youngest sequence gives way, and is recomputed later. That
+        must wait, and this is False, while a step is using its pages."""
+        for sequence in self._wanting():
             while sequence.pages and not self._cache.grow(sequence):
+                if self._steps_in_flight:
+                    return False
                 preemptible = (each for each in self._running if each.offered is None)
                 youngest = max(preemptible, key=attrgetter("arrived"))
                 self._running.remove(youngest)
                 self._requeue(youngest)
                 self._preemptions += 1
+        return True
 
     def _requeue(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
@@ -232,28 +259,31 @@ class Scheduler:
         sequence = self._sequences.get(fetch.id)
         return sequence if sequence and sequence.fetch is fetch else None
 
-    def _prompt_chunks(self, budget: float, now: float) -> Iterator[Chunk]:
+    def _prompt_chunks(self, prompts: list[Sequence], budget: float, now: float) -> Iterator[Chunk]:
         """The first prompt always advances. Others join it only if they can finish, since a part
         of a prompt would delay the first tokens of this step and bring none of its own."""
-        prompts = sorted((s for s in self._running if not s.decoding), key=_BY_DEADLINE)
+        cache, limits = self._cache, self._limits
+        least = limits.smallest_chunk
+        coming = (
+            {name for s in self._running for name in cache.names_in_flight(s)} if prompts else set()
+        )
         for sequence in prompts:
-            self._cache.catch_up(sequence)
-            self._offer(sequence)
-            start, known = sequence.computed, len(sequence.tokens)
-            affordable = self._pace.tokens_within(budget, start)
-            if sequence is prompts[0]:
-                affordable = min(max(affordable, SMALLEST_CHUNK), self._limits.prompt_tokens)
-            elif known - start > affordable:
+            if not sequence.in_flight:
+                cache.catch_up(sequence)
+                self._offer(sequence)
+                if cache.next_name(sequence) in coming:  # it will be a cache hit in a moment
+                    continue
+            start = sequence.planned
+            affordable = min(
+                max(self._pace.tokens_within(budget, start), least), limits.prompt_tokens
+            )
+            if not least and sequence.length - start > affordable:
                 return
-            end = min(known, start + affordable)
-            budget -= self._pace.work(start, end)
+            chunk = sequence.plan_to(min(sequence.length, start + affordable))
+            budget, least = budget - self._pace.work(start, chunk.end), 0
+            coming.update(cache.names_in_flight(sequence))
             sequence.start(now)
-            yield Chunk(sequence, start, end)
-
-    def _advance(self, sequence: Sequence, end: int) -> None:
-        start = sequence.computed
-        sequence.advance_to(end)
-        self._cache.publish(sequence, start)
+            yield chunk
 
     def _offer(self, sequence: Sequence) -> None:
         full = sequence.computed // self._cache.page_size

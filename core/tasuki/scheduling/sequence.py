@@ -1,5 +1,6 @@
 """A request inside a worker: tokens known, tokens computed, and the pages that hold them."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -35,8 +36,10 @@ class Sequence:
     names: list[bytes]  # the root's, then one for each full page of known tokens
     source: Source | None = None  # tried once
     offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
-    tokens: list[int] = field(init=False)
+    tokens: "array[int]" = field(init=False)
     computed: int = 0
+    planned: int = 0  # `computed`, and the positions in steps that have not been applied yet
+    awaited: int = 0  # tokens that those steps are sampling
     furthest: int = 0  # the most that was ever computed, which preemption does not undo
     pages: list[int] = field(default_factory=list)
     fetch: Fetch | None = None
@@ -46,15 +49,29 @@ class Sequence:
     reported: PromptReport | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
+        self.tokens = array("i", self.request.prompt)
 
     @property
     def written(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def length(self) -> int:
+        """A token can be fed back before it has been read, so those that are awaited count."""
+        return len(self.tokens) + self.awaited
+
+    @property
+    def in_flight(self) -> bool:
+        return self.planned > self.computed
+
+    @property
     def decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1 and self.written > 0
+        return self.planned == self.length - 1 and self.length > len(self.request.prompt)
+
+    def at_limit(self, length: int, context: int) -> bool:
+        """Whether it needs no token after that many. A hold needs only its first."""
+        wanted = self.request.max_tokens if self.offered is None else 1
+        return length >= min(len(self.request.prompt) + wanted, context)
 
     def skip_to(self, position: int) -> None:
         """Take tokens as computed because they were found in a cache."""
@@ -64,7 +81,14 @@ class Sequence:
 
     def advance_to(self, position: int) -> None:
         self.computed = position
+        self.planned = max(self.planned, position)
         self.furthest = max(self.furthest, position)
+
+    def plan_to(self, end: int) -> "Chunk":
+        chunk = Chunk(self, self.planned, end, samples=end == self.length)
+        self.planned = end
+        self.awaited += chunk.samples
+        return chunk
 
     def start(self, now: float) -> None:
         if self.started is None:
@@ -83,9 +107,7 @@ class Sequence:
         """Whether the newest token is the last, wherever it was sampled."""
         if self.tokens[-1] in self.request.stop_tokens:
             return Finish.STOP
-        if self.written >= self.request.max_tokens or len(self.tokens) >= context:
-            return Finish.LENGTH
-        return None
+        return Finish.LENGTH if self.at_limit(len(self.tokens), context) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +117,4 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    samples: bool  # the token at position `end`

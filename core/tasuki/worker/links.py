@@ -8,6 +8,7 @@ import structlog
 
 from tasuki.kernels.pages import PageMemory
 from tasuki.settings import TransportChoice
+from tasuki.transfer.cuda_ipc import CudaIpcTransport
 from tasuki.transfer.interface import Copier, Transport, Unusable
 from tasuki.transfer.shm import SharedMemoryTransport
 from tasuki.transfer.streamed import StreamedTransport
@@ -15,6 +16,11 @@ from tasuki.wire.channels import CALL_FAILURES, RETRY_S, Connection, attach, des
 from tasuki.wire.v1 import worker_pb2 as pb
 
 log = structlog.get_logger()
+
+DIRECT_TRANSPORTS: dict[TransportChoice, type[SharedMemoryTransport | CudaIpcTransport]] = {
+    TransportChoice.SHM: SharedMemoryTransport,
+    TransportChoice.CUDA_IPC: CudaIpcTransport,
+}
 
 
 @dataclass
@@ -85,17 +91,21 @@ class Links:
                 await transport.close()
 
     def _open_transport(self, address: str, peer: pb.Identity, status: pb.LinkStatus) -> Transport:
+        """A direct transport if one works. Falling back is never silent."""
         end = self._end
+        direct = TransportChoice.SHM if end.memory.pages.is_cpu else TransportChoice.CUDA_IPC
+        wanted = direct if end.choice is TransportChoice.AUTO else end.choice
         status.reason = f"chosen with --transport {end.choice}"
-        if end.choice is not TransportChoice.GRPC:
+        if kind := DIRECT_TRANSPORTS.get(wanted):
             try:
-                transport = SharedMemoryTransport(peer, end.memory, end.copier)
+                transport = kind(peer, end.memory, end.copier)
             except Unusable as error:
-                if end.choice is TransportChoice.SHM:
-                    raise Unusable(f"--transport shm cannot be used: {error}") from None
-                status.reason = f"shm cannot be used: {error}"
+                status.reason = f"{wanted} cannot be used: {error}"
+                if end.choice is wanted:
+                    raise Unusable(status.reason) from None
+                log.warning("falling back to grpc", peer=peer.id, why=status.reason)
             else:
-                status.transport, status.reason = TransportChoice.SHM, "the peer is on this machine"
+                status.transport, status.reason = wanted, kind.why
                 return transport
         status.transport = TransportChoice.GRPC
         return StreamedTransport(Connection(address, end.secret), end.memory, end.copier)

@@ -30,7 +30,7 @@ def run_worker(add_role: AddRole) -> NoReturn:
         structlog.contextvars.bind_contextvars(process=settings.name)
         worker, server, address = await start_worker(settings, add_role)
         gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
-        parent.report(Started(address))
+        parent.report(Started(address, loan=worker.loan))
         try:
             await worker.run()
         finally:
@@ -48,7 +48,7 @@ async def start_worker(
     description = pb.ModelDescription(
         name=settings.model,
         vocabulary=loaded.limits.vocabulary,
-        **asdict(read_text_files(Path(settings.folder))),
+        **asdict(read_text_files(Path(settings.folder), not settings.options.random_weights)),
     )
     server = internal_server(settings.secret)
     add_WorkerServicer_to_server(WorkerService(worker, description), server)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import TypeAlias
 
@@ -28,6 +29,7 @@ class Worker:
         self.options = settings.options
         self.engine = loaded.engine
         self.memory = loaded.memory
+        self.loan = loaded.loan
         self.copier = Copier()
         self.identity = pb.Identity(
             id=id,
@@ -37,6 +39,8 @@ class Worker:
             pages_file=loaded.memory.file,
             max_model_len=loaded.limits.context,
             device=str(loaded.kernels.device),
+            kernels=loaded.kernels.description,
+            gpu_pages=pb.GpuHandle(**asdict(handle)) if (handle := loaded.memory.handle) else None,
             page_size=loaded.kernels.page_size,
             page_bytes=loaded.kernels.page_bytes,
         )

@@ -93,12 +93,18 @@ async def _read_json(request: Request, limit: int) -> Json:
     except ClientDisconnect:
         raise ClientGone("the client left") from None
     try:
-        body = json.loads(content)
+        body = json.loads(content, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise BadField("body", f"is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise BadField("body", "must be a JSON object")
     return body
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, and some clients write 4 as 4.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 async def _explain(request: Request, error: Exception) -> Response:

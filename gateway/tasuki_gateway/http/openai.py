@@ -40,6 +40,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
+    "repeat_penalty": (1,),
+    "typical_p": (1,),
+    "mirostat": (0,),
     "bad_words": ([],),
     "allowed_token_ids": (),
     "structured_outputs": (),
@@ -70,14 +73,14 @@ class _NewerLimit(Struct):
 
 
 def read_chat(body: Json) -> ChatAsk:
-    _refuse_unsupported(body)
+    _refuse_unsupported(body, add_special_tokens=(False,))
     ask = parse(body, ChatAsk)
     ask.max_tokens = parse(body, _NewerLimit).max_completion_tokens or ask.max_tokens
     return ask
 
 
 def read_completion(body: Json) -> CompletionAsk:
-    _refuse_unsupported(body)
+    _refuse_unsupported(body, add_special_tokens=(True,))
     match body.get("prompt"):
         case [str() | list() as only]:
             body = body | {"prompt": only}
@@ -89,8 +92,8 @@ def read_completion(body: Json) -> CompletionAsk:
     return ask
 
 
-def _refuse_unsupported(body: Json) -> None:
-    for name, harmless in UNSUPPORTED.items():
+def _refuse_unsupported(body: Json, **more: tuple[Any, ...]) -> None:
+    for name, harmless in (UNSUPPORTED | more).items():
         value = body.get(name)
         # Types are compared too: `logprobs: 0` asks for something, though 0 == False.
         if value is not None and not any(value == x and type(value) is type(x) for x in harmless):

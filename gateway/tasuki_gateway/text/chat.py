@@ -29,6 +29,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the model's chat template is not valid: {error}") from None
         self._opens_with_system = self._keeps("system", "user")
+        self._shows_user = self._opens_with_system or self._keeps("user")
         self._kept_later = {"user", "assistant"}
         self._kept_later |= {
             role for role in ("system", "tool") if self._keeps("user", "assistant", role, "user")
@@ -38,9 +39,12 @@ class ChatTemplate:
 
     def render(self, turns: Sequence[Turn]) -> str:
         try:
-            return self._render(self._adapt(turns))
+            prompt = self._render(self._adapt(turns))
         except Exception as error:  # a template is a program, and may raise anything
             raise BadField("messages", f"the model's chat template refused them: {error}") from None
+        if not self._shows_user:
+            raise BadField("messages", "the model's chat template leaves out what the user wrote")
+        return prompt
 
     def _adapt(self, turns: Sequence[Turn]) -> list[Turn]:
         groups: list[tuple[str, list[str]]] = []

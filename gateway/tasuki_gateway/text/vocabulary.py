@@ -76,6 +76,16 @@ class Vocabulary:
         return Tokenizer.from_str(json.dumps(spec | changes))
 
 
+class Numbers:
+    """In place of a vocabulary, for a model with no tokenizer: each token is written as its id."""
+
+    pads_first_word = False
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.token_bytes = [b" %d" % token for token in range(size)]
+
+
 def _piece_decoder(kinds: set[str]) -> Callable[[str], bytes]:
     if kinds == {"ByteLevel"}:
         return _byte_level_decoder()

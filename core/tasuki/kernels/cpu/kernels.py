@@ -19,13 +19,14 @@ from tasuki.kernels.interface import (
     Draw,
     Forward,
     Model,
+    Sampled,
     StoredMatrix,
 )
 
 
 class CpuKernels:
     device = torch.device("cpu")
-    shares_weights = True
+    description = "numba"
     page_size = attention.PAGE_SIZE
     page_format = f"keys-transposed/{attention.PAGE_SIZE}/float16"
 
@@ -73,15 +74,12 @@ class CpuModel:
         self._team.run(self._recorder.program)
         return torch.from_numpy(self._logits.array[: len(batch.picks)])
 
-    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+    def sample(self, draws: Sequence[Draw]) -> Sampled:
         for row, draw in enumerate(draws):
-            chosen = draw.sampling
-            temperature = 0 if chosen.greedy else chosen.temperature
-            self._settings[row] = temperature, chosen.top_k, chosen.top_p, chosen.min_p
-            self._keys[row] = noise.stream_key(draw)
+            self._settings[row], self._keys[row] = draw.settings, noise.stream_key(draw)
         self._team.run(self._sampler)
-        tokens = self._tokens[: len(draws)].tolist()
-        return [None if token == sampling.NOT_FINITE else token for token in tokens]
+        tokens = torch.from_numpy(self._tokens[: len(draws)])
+        return Sampled(tokens, done=lambda: True, wait=lambda: tokens)
 
     def rest(self) -> None:
         self._board.lend()

@@ -18,9 +18,8 @@ from tasuki.kernels.cpu.native import (
     larger,
 )
 from tasuki.kernels.cpu.program import Part, share
+from tasuki.kernels.interface import MIN_P, NOT_FINITE, TEMPERATURE, TOP_K, TOP_P
 
-TEMPERATURE, TOP_K, TOP_P, MIN_P = range(4)  # the columns of `settings`; temperature 0 is greedy
-NOT_FINITE = -1
 BITS_OF_ONE = int(float32(1).view(np.int32))
 
 _uniform_bits = compiled(noise.uniform_bits)

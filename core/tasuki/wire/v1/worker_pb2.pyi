@@ -49,6 +49,8 @@ class Identity(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_PAGES_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every start of the process."""
     role: _builtins.str
@@ -63,6 +65,11 @@ class Identity(_message.Message):
     device: _builtins.str
     page_size: _builtins.int
     page_bytes: _builtins.int
+    kernels: _builtins.str
+    @_builtins.property
+    def gpu_pages(self) -> Global___GpuHandle:
+        """Set if its pages are in GPU memory that another process can open."""
+
     def __init__(
         self,
         *,
@@ -75,16 +82,44 @@ class Identity(_message.Message):
         device: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_bytes: _builtins.int = ...,
+        gpu_pages: Global___GpuHandle | None = ...,
+        kernels: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "pages_file", b"pages_file"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "gpu_pages", b"gpu_pages", "pages_file", b"pages_file"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "device", b"device", "id", b"id", "max_model_len", b"max_model_len", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pid", b"pid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "device", b"device", "gpu_pages", b"gpu_pages", "id", b"id", "kernels", b"kernels", "max_model_len", b"max_model_len", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pid", b"pid", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pages_file: _TypeAlias = _typing.Literal["pages_file"]  # noqa: Y015
     _WhichOneofArgType__pages_file: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pages_file) -> _WhichOneofReturnType__pages_file | None: ...
 
 Global___Identity: _TypeAlias = Identity  # noqa: Y015
+
+@_typing.final
+class GpuHandle(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    handle: _builtins.bytes
+    """A CUipcMemHandle, and the block's place within that allocation."""
+    offset: _builtins.int
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        handle: _builtins.bytes = ...,
+        offset: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuHandle: _TypeAlias = GpuHandle  # noqa: Y015
 
 @_typing.final
 class ModelDescription(_message.Message):
@@ -139,7 +174,7 @@ class ModelDescription(_message.Message):
     VOCABULARY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     tokenizer: _builtins.str
-    """The content of tokenizer.json."""
+    """The content of tokenizer.json. Only a model with random weights may lack one."""
     chat_template: _builtins.str
     vocabulary: _builtins.int
     @_builtins.property
@@ -156,20 +191,25 @@ class ModelDescription(_message.Message):
         self,
         *,
         name: _builtins.str = ...,
-        tokenizer: _builtins.str = ...,
+        tokenizer: _builtins.str | None = ...,
         chat_template: _builtins.str | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         eos_tokens: _abc.Iterable[_builtins.int] | None = ...,
         sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         vocabulary: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_tokenizer", b"_tokenizer", "chat_template", b"chat_template", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "eos_tokens", b"eos_tokens", "name", b"name", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_tokenizer", b"_tokenizer", "chat_template", b"chat_template", "eos_tokens", b"eos_tokens", "name", b"name", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
+    _WhichOneofReturnType__tokenizer: _TypeAlias = _typing.Literal["tokenizer"]  # noqa: Y015
+    _WhichOneofArgType__tokenizer: _TypeAlias = _typing.Literal["_tokenizer", b"_tokenizer"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__chat_template) -> _WhichOneofReturnType__chat_template | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tokenizer) -> _WhichOneofReturnType__tokenizer | None: ...
 
 Global___ModelDescription: _TypeAlias = ModelDescription  # noqa: Y015
 

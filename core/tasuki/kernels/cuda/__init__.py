@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs: our own in Triton, and flash-attn where it is installed."""

@@ -1,0 +1,105 @@
+"""flash-attn 2, 3 and 4, which are nearly one call under different names."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import distributions
+from typing import Any
+
+import structlog
+from torch import Tensor
+
+from tasuki.kernels.tensors.operations import Attention, Pages, Spans
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Flash:
+    name: str
+    page_size: int  # the one that suits it best
+    prompts: Attention
+    streams: Attention | None
+
+
+def installed() -> Iterator[Flash]:
+    """Best first. They are told apart by distribution, since 2 has an early copy of 4 inside it."""
+    for distribution, modules, adapt in _GENERATIONS:
+        if not any(True for _ in distributions(name=distribution)):
+            continue
+        problems = []
+        for name in modules:
+            try:
+                module = importlib.import_module(name)
+            except Exception as error:  # typically a build for another torch or CUDA
+                problems.append(str(error))
+            else:
+                yield adapt(module)
+                break
+        else:
+            log.warning("kernels not used", package=distribution, why="; ".join(problems))
+
+
+def _streams(module: Any, table: str, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
+    out: Tensor = module.flash_attn_with_kvcache(
+        queries[:, None], *pages, cache_seqlens=spans.lengths, **{table: spans.page_table}
+    )
+    return out[:, 0]
+
+
+def _second(module: Any) -> Flash:
+    def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
+        return module.flash_attn_varlen_func(
+            queries,
+            *pages,
+            cu_seqlens_q=spans.starts,
+            cu_seqlens_k=spans.context_starts,
+            max_seqlen_q=spans.longest_query,
+            max_seqlen_k=spans.longest_context,
+            block_table=spans.page_table,
+            causal=True,
+        )
+
+    # It takes no page that is not a multiple of 256.
+    return Flash("flash-attn 2", 256, prompts, partial(_streams, module, "block_table"))
+
+
+def _third(module: Any) -> Flash:
+    def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
+        return module.flash_attn_with_kvcache(
+            queries,
+            *pages,
+            cu_seqlens_q=spans.starts,
+            cache_seqlens=spans.lengths,
+            max_seqlen_q=spans.longest_query,
+            page_table=spans.page_table,
+            causal=True,
+        )
+
+    return Flash("flash-attn 3", 128, prompts, partial(_streams, module, "page_table"))
+
+
+def _fourth(module: Any) -> Flash:
+    def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
+        out, _ = module.flash_attn_varlen_func(
+            queries,
+            *pages,
+            cu_seqlens_q=spans.starts,
+            seqused_k=spans.lengths,
+            max_seqlen_q=spans.longest_query,
+            max_seqlen_k=spans.longest_context,
+            page_table=spans.page_table,
+            causal=True,
+        )
+        return out
+
+    # It does not split contexts on every GPU, so streams are left to our own kernel.
+    return Flash("flash-attn 4", 128, prompts, None)
+
+
+_GENERATIONS = (
+    ("flash-attn-3", ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), _third),
+    ("flash-attn-4", ("flash_attn.cute",), _fourth),
+    ("flash-attn", ("flash_attn",), _second),
+)

@@ -1,0 +1,156 @@
+"""The fused small operations. Each reads its rows once, and computes in float32."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tasuki.kernels.cuda.language import kernel, power_of_two
+from tasuki.kernels.interface import Norm
+from tasuki.kernels.tensors.operations import Pages
+
+GATE_BLOCK = 1024
+HEADS_IN_A_PROGRAM = 8
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    block = power_of_two(width)
+    _add_norm[rows,](
+        *(x, residual, norm.weight, out, total, norm.epsilon),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16),
+    )
+    return out, total
+
+
+@kernel
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    sums = tl.load(x + cells, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        sums += tl.load(residual + cells, inside, 0.0).to(tl.float32)
+        tl.store(total + cells, sums, inside)
+    scale = tl.rsqrt(tl.sum(sums * sums) / WIDTH + epsilon)
+    tl.store(out + cells, sums * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _gate[rows, -(-width // GATE_BLOCK)](gate_up, out, WIDTH=width, BLOCK=GATE_BLOCK)
+    return out
+
+
+@kernel
+def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gates = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    ups = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gates * ups / (1 + tl.exp(-gates)), inside)
+
+
+def rotate_store(
+    qkv: Tensor, rotation: Tensor, head_norms: tuple[Norm, Norm] | None, slots: Tensor, pages: Pages
+) -> Tensor:
+    """Queries are rotated where they lie."""
+    _, page_size, kv_heads, head_dim = pages.keys.shape
+    every_head = qkv.unflatten(1, (-1, head_dim))
+    rows, count, _ = every_head.shape
+    query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
+    _rotate_store[rows, -(-count // HEADS_IN_A_PROGRAM)](
+        *(qkv, rotation, query_norm, key_norm, head_norms[0].epsilon if head_norms else 0.0),
+        *(slots, pages.keys, pages.values),
+        PAGE_STRIDE=pages.keys.stride(0),
+        PAGE_SIZE=page_size,
+        HEADS=count - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        BLOCK_HEADS=HEADS_IN_A_PROGRAM,
+        BLOCK_HALF=power_of_two(head_dim // 2),
+    )
+    queries: Tensor = every_head[:, : count - 2 * kv_heads]
+    return queries
+
+
+@kernel
+def _rotate_store(
+    qkv: tl.tensor,
+    rotation: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    epsilon: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    """A row of `qkv` is query heads, key heads and value heads. A program takes a few of them."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
+    low = tl.load(source, inside, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+
+    # In 64 bits: a large model's pool has more than 2 ** 31 elements.
+    slot = tl.load(slots + row).to(tl.int64)
+    stored = inside & (slot >= 0)
+    place = slot // PAGE_SIZE * PAGE_STRIDE + slot % PAGE_SIZE * KV_HEADS * 2 * HALF + pair
+    value = values + place + (head - HEADS - KV_HEADS) * 2 * HALF
+    tl.store(value, _finite(low), stored & is_value)
+    tl.store(value + HALF, _finite(high), stored & is_value)
+
+    if query_norm is not None:
+        squares = tl.sum(low * low + high * high, axis=1)[:, None]
+        scale = tl.rsqrt(squares / (2 * HALF) + epsilon)
+        low *= scale * _either(is_query, query_norm + pair, key_norm + pair, pair < HALF)
+        high *= scale * _either(
+            is_query, query_norm + HALF + pair, key_norm + HALF + pair, pair < HALF
+        )
+    cos = tl.load(rotation + row * 2 * HALF + pair, pair < HALF, 0.0)
+    sin = tl.load(rotation + row * 2 * HALF + HALF + pair, pair < HALF, 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    # Every thread has its inputs before any overwrites them, since several may share a cell.
+    tl.debug_barrier()
+    tl.store(source, low, inside & is_query)
+    tl.store(source + HALF, high, inside & is_query)
+    key, is_key = (
+        keys + place + (head - HEADS) * 2 * HALF,
+        (head >= HEADS) & (head < HEADS + KV_HEADS),
+    )
+    tl.store(key, low, stored & is_key)
+    tl.store(key + HALF, high, stored & is_key)
+
+
+@kernel
+def _either(choice: tl.tensor, first: tl.tensor, second: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    chosen = tl.load(first, inside, 0.0).to(tl.float32)
+    return tl.where(choice, chosen, tl.load(second, inside, 0.0).to(tl.float32))
+
+
+@kernel
+def _finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)

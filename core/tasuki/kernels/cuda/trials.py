@@ -1,0 +1,146 @@
+"""Small inputs of a model's own shape, on which a kernel is compared with the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tasuki.kernels import reference
+from tasuki.kernels.interface import AttentionShape, Norm
+from tasuki.kernels.tensors.operations import (
+    NO_SLOT,
+    AddNorm,
+    Attention,
+    Gate,
+    Pages,
+    RotateStore,
+    Sample,
+    Spans,
+)
+
+# Each is of the largest value in its row. Rounding stays well below; a wrong index is far above.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+SETTINGS = (0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.8, 0), (1.3, 20, 0.9, 0.02)
+POOL_PAGES = 12
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Widths:
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    head_norms: bool
+
+
+class Trials:
+    """Each method raises if its kernel is wrong."""
+
+    def __init__(
+        self,
+        shape: AttentionShape,
+        widths: Widths,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._shape = shape
+        self._widths = widths
+        self._page_size = page_size
+        self._dtype = dtype
+        self._device = device
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add_norm(self, kernel: AddNorm) -> None:
+        x, norm = self._random(3, self._widths.hidden), self._norm(self._widths.hidden)
+        for residual in (None, self._random(*x.shape)):
+            self._compare(kernel(x, residual, norm), reference.add_norm(x, residual, norm))
+
+    def gate(self, kernel: Gate) -> None:
+        gate_up = self._random(3, 2 * self._widths.intermediate)
+        self._compare([kernel(gate_up)], [reference.gate(gate_up)])
+
+    def rotate_store(self, kernel: RotateStore) -> None:
+        dim, size = self._shape.head_dim, self._page_size
+        slots = self._indices([size - 1, 5 * size, NO_SLOT, POOL_PAGES * size - 1])
+        qkv, rotation = self._qkv(len(slots)).flatten(1), self._random(len(slots), dim).float()
+        norms = (self._norm(dim), self._norm(dim)) if self._widths.head_norms else None
+        pool = self._pool()
+
+        def outcome(store: RotateStore) -> tuple[Tensor, Tensor]:
+            written = pool.clone()
+            return store(qkv.clone(), rotation, norms, slots, _layer(written)), written
+
+        self._compare(outcome(kernel), outcome(reference.rotate_store))
+
+    def attend_prompts(self, kernel: Attention) -> None:
+        size = self._page_size
+        self.attention(kernel, [(size + 3, size + 3), (1, 7), (21, 3 * size + 5)])
+
+    def attend_streams(self, kernel: Attention) -> None:
+        size = self._page_size
+        self.attention(kernel, [(1, 1), (1, size), (1, 3 * size + 5)])
+
+    def attention(self, kernel: Attention, sequences: Sequence[tuple[int, int]]) -> None:
+        """Each sequence is its number of queries, and its length."""
+        counts, lengths = zip(*sequences, strict=True)
+        width = -(-max(lengths) // (4 * self._page_size)) * 4
+        table = torch.randint(POOL_PAGES, (len(sequences), width), generator=self._generator)
+        spans = Spans(
+            starts=self._indices(list(accumulate(counts, initial=0))),
+            lengths=self._indices(lengths),
+            context_starts=self._indices(list(accumulate(lengths, initial=0))),
+            page_table=table.to(self._device, torch.int32),
+            longest_query=max(counts),
+            longest_context=max(lengths),
+        )
+        queries, pages = self._qkv(sum(counts))[:, : self._shape.heads], _layer(self._pool())
+        expected = reference.attend(queries.float(), Pages(*(x.float() for x in pages)), spans)
+        self._compare([kernel(queries, pages, spans)], [expected])
+
+    def sample(self, kernel: Sample) -> None:
+        settings = torch.tensor(SETTINGS * 2, dtype=torch.float32, device=self._device)
+        logits = 3 * self._random(len(settings), self._widths.vocabulary).float()
+        logits[-1, -1] = torch.nan
+        keys = torch.randint(-(2**63), 2**63 - 1, (len(settings),), generator=self._generator)
+        found, expected = (
+            draw(logits, settings, keys.to(self._device)).tolist()
+            for draw in (kernel, reference.sample)
+        )
+        if found != expected:
+            raise Mismatch(f"it drew {found}, and the reference {expected}")
+
+    def _compare(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        for ours, theirs in zip(found, expected, strict=True):
+            if (ours.shape, ours.dtype) != (theirs.shape, self._dtype):
+                raise Mismatch(f"it gave {ours.dtype} of shape {tuple(ours.shape)}")
+            errors = (ours.float() - theirs.float()).abs() / theirs.abs().amax(-1, keepdim=True)
+            if not (error := float(errors.max())) <= TOLERANCES[self._dtype]:
+                raise Mismatch(f"it differs from the reference by {error:.2g}")
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)
+
+    def _norm(self, width: int) -> Norm:
+        return Norm(self._random(width), 1e-5)
+
+    def _qkv(self, tokens: int) -> Tensor:
+        shape = self._shape
+        return self._random(tokens, shape.heads + 2 * shape.kv_heads, shape.head_dim)
+
+    def _pool(self) -> Tensor:
+        """With two layers, so that one layer's pages are strided as they are in use."""
+        shape = self._shape
+        return self._random(POOL_PAGES, 2, 2, self._page_size, shape.kv_heads, shape.head_dim)
+
+
+def _layer(pool: Tensor) -> Pages:
+    return Pages(*pool[:, 1].unbind(1))

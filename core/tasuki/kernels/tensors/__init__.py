@@ -1,0 +1,1 @@
+"""A model on torch tensors, on any device, over a set of operations that can be swapped."""

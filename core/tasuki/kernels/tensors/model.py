@@ -1,0 +1,91 @@
+"""Runs steps without ever waiting for the device: streams from graphs, and prompts eagerly."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasuki.kernels import noise
+from tasuki.kernels.interface import Batch, Capacity, Draw, Forward, Sampled
+from tasuki.kernels.tensors.inputs import InputBuffers, Inputs, leading_streams
+from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Pages
+from tasuki.kernels.tensors.ops import TensorOps
+from tasuki.kernels.tensors.stream import Stream, upload
+
+
+def buckets(sequences: int) -> list[int]:
+    """The batch sizes that get a graph. Padding costs little while the weights' read dominates."""
+    sizes = (1, 2, 4, *range(8, 32, 8), *range(32, 256, 16), *range(256, sequences, 64))
+    return [size for size in sizes if size < sequences] + [sequences]
+
+
+class TensorModel:
+    def __init__(
+        self,
+        forward: Forward,
+        operations: Operations,
+        stream: Stream,
+        layers: Sequence[Pages],
+        capacity: Capacity,
+        graphs: bool,
+    ) -> None:
+        self._forward = forward
+        self._operations = operations
+        self._stream = stream
+        self._layers = layers
+        self._inputs = InputBuffers(capacity, layers[0].keys.shape[1], stream.device)
+        shape = capacity.sequences, capacity.vocabulary
+        self._logits = torch.zeros(shape, dtype=torch.float32, device=stream.device)
+        self._tokens = torch.zeros(0, dtype=torch.int32, device=stream.device)
+        self._buckets = buckets(capacity.sequences) if graphs else []
+        # Largest first, so that the smaller ones fit in the memory that it took.
+        self._graphs = {size: self._capture(size) for size in reversed(self._buckets)}
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._stream.activate()
+        rows, graph, padding = len(batch.tokens), None, 0
+        if self._graphs and leading_streams(batch) == rows:
+            size = self._buckets[bisect_left(self._buckets, rows)]
+            graph, padding = self._graphs[size], size - rows
+        inputs = self._inputs.load(batch, padding)
+        if batch.carried.size:
+            into, out_of = upload(batch.carried, self._stream.device)
+            # A sequence whose logits were not finite runs one step more, on any valid token.
+            inputs.tokens[into] = self._tokens[out_of].clamp(min=0)
+        if graph:
+            graph()
+        else:
+            self._run(inputs)
+        return self._logits[: len(batch.picks)]
+
+    def sample(self, draws: Sequence[Draw]) -> Sampled:
+        device = self._stream.device
+        self._tokens = self._tokens[:0]
+        if draws:
+            settings = upload(np.array([draw.settings for draw in draws], np.float32), device)
+            keys = upload(np.array([noise.stream_key(draw) for draw in draws], np.int64), device)
+            self._tokens = self._operations.sample(self._logits[: len(draws)], settings, keys)
+        return self._stream.download(self._tokens)
+
+    def rest(self) -> None:
+        """The device's own scheduler shares it out."""
+
+    def _run(self, inputs: Inputs) -> None:
+        logits = self._forward(TensorOps(self._operations, self._layers, inputs))
+        self._logits[: len(logits)].copy_(logits)
+
+    def _capture(self, size: int) -> Callable[[], None]:
+        zero = np.zeros(1, np.int32)
+        one_row = Batch(
+            tokens=zero,
+            positions=zero,
+            slots=zero + NO_SLOT,
+            starts=np.arange(2, dtype=np.int32),
+            page_table=zero[None],
+            picks=zero,
+            carried=np.zeros((2, 0), np.int32),
+        )
+        return self._stream.capture(partial(self._run, self._inputs.load(one_row, size - 1)))

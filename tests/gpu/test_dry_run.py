@@ -1,0 +1,51 @@
+"""What can be shown of the GPU path with no GPU: that it compiles, and that it never waits."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tasuki.kernels.cuda.attention import Gpu
+from tests.support import dry_run
+
+pytestmark = pytest.mark.hostonly
+
+KERNELS = {"_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
+
+
+@pytest.fixture(scope="module")
+def launches():
+    with dry_run.recorded_launches() as launches:
+        sampled = dry_run.launch_steps(dry_run.LLAMA_8B, Gpu(132, 227 << 10))
+    return sampled, launches
+
+
+def test_no_step_waits_for_the_device_until_its_tokens_are_read(launches):
+    sampled, _ = launches
+    assert sampled.tokens.shape == (3,)
+    with pytest.raises(NotImplementedError, match="meta"):
+        sampled.read()
+
+
+def test_no_batch_makes_a_kernel_compile_again_after_warm_up(launches):
+    forms = {(each[0].__name__, repr(dry_run.specialisation(*each))) for each in launches[1]}
+    # With and without a residual; for prompts and for streams that are split.
+    expected = Counter(KERNELS) + Counter(["_add_norm", "_attention"])
+    assert Counter(name for name, _ in forms) == expected
+
+
+@pytest.mark.parametrize(("architecture", "kibibytes"), [(80, 163), (86, 99), (90, 227)])
+def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", dry_run.__name__, str(architecture), str(kibibytes << 10)]
+    output = subprocess.check_output(command, env=environment, text=True)
+    built = list(map(json.loads, output.splitlines()))
+    assert {each["kernel"] for each in built} == KERNELS
+    assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)
+    for each in built:
+        if each["kernel"] == "_attention" and each["type"] == "*bf16":
+            product = "wgmma" if architecture == 90 and each["BLOCK_ROWS"] >= 64 else "mma.sync"
+            assert each[product] and each["cp.async"], "tensor cores, and loads that run ahead"

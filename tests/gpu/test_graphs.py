@@ -1,0 +1,94 @@
+"""Fixed buffers, padding and overlap: with real graphs on a GPU, and the same code on the CPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tasuki.engine.loop import Engine
+from tasuki.engine.runner import Runner
+from tasuki.request import Request, Sampling
+from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.scheduler import Limits, Scheduler
+from tests.support.devices import needs_gpu, padded_kernels, triton_kernels
+from tests.support.engines import GREEDY, BareModel
+from tests.support.oracle import random_tokens
+
+
+def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny):
+    def run(graphs):
+        model, logits = BareModel(tiny("qwen3"), padded_kernels, graphs=graphs), []
+        sequences = [model.sequence(random_tokens(20 + 2 * n)) for n in range(17)]
+        model.run(*(s.plan_to(s.length - 7) for s in sequences))
+        for rows in (17, 3, 9, 1, 17, 5, 2):  # shrinking leaves stale rows in the buffers
+            chunks = [s.plan_to(s.planned + 1) for s in sequences[:rows]]
+            logits.append(model.run(*(replace(chunk, samples=True) for chunk in chunks)))
+        return torch.cat(logits), model.pages.view(torch.float32)
+
+    torch.testing.assert_close(run(graphs=True), run(graphs=False), atol=1e-4, rtol=0)
+
+
+def make_engine(bare):
+    limits = Limits(512, 301, sequences=32, prompt_tokens=24, smallest_chunk=8)
+    scheduler = Scheduler(KvCache(160, 16, b""), limits, Pace(1, 1, 1e9))
+    return scheduler, Engine(scheduler, Runner(bare.model, 16))
+
+
+def answers(bare, requests):
+    scheduler, engine = make_engine(bare)
+    events = []
+    for request in requests:
+        scheduler.add(request.id, request, 0)
+    while engine.step(events.extend):
+        pass
+    assert engine.load.pages_in_use == 0
+    return [[event.token for event in events if event.id == each.id] for each in requests]
+
+
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3"])
+def test_the_whole_engine_on_triton_gives_the_references_tokens(tiny, oracle, family):
+    folder, shared = tiny(family), random_tokens(17)
+    seeded = Sampling(0.8, 0.9, 40, 0.01, 1.2, 0.2, 0.2, seed=7)
+    stop = oracle(folder).logits([3, 4])[-1].argmax().item()
+    requests = [
+        Request("greedy", (*shared, *random_tokens(14)), 5, GREEDY),
+        Request("seeded, and cached", (*shared, 9), 6, seeded),
+        Request("ends with a step in flight", (3, 4), 9, GREEDY, frozenset({stop})),
+    ]
+    found = answers(BareModel(folder, triton_kernels, graphs=True), requests)
+    assert found == answers(BareModel(folder, "reference"), requests)
+    assert list(map(len, found)) == [5, 6, 1]
+    oracle(folder).assert_greedy(requests[0].prompt, found[0])
+
+
+def test_a_step_is_launched_before_the_tokens_of_the_last_are_read(tiny):
+    bare, order = BareModel(tiny("llama"), padded_kernels, graphs=True), []
+    sample = bare.model.sample
+
+    def noting(draws):
+        sampled, position = sample(draws), draws[0].position
+        order.append(f"launch {position}")
+
+        def wait():
+            order.append(f"read {position}")
+            return sampled.wait()
+
+        return replace(sampled, done=lambda: False, wait=wait)
+
+    bare.model.sample = noting
+    answers(bare, [Request("a", (1,), 3, GREEDY)])
+    assert order == ["launch 1", "launch 2", "read 1", "launch 3", "read 2", "read 3"]
+
+
+@needs_gpu
+def test_nothing_waits_for_the_gpu_until_tokens_are_read(tiny):
+    bare = BareModel(tiny("qwen3"), triton_kernels, graphs=True)
+    runner, sequence = Runner(bare.model, 16), bare.sequence(random_tokens(20))
+    sequence.request = replace(sequence.request, sampling=Sampling(0.8, 0.9, 40, 0, 1.2, 0.2, 0.2))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, sampled = (runner.launch((sequence.plan_to(sequence.length),)) for _ in range(2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sampled.read()[0] is not None

@@ -1,0 +1,145 @@
+"""Each Triton kernel against the reference: on the GPU, or else in the interpreter."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+
+from tasuki.kernels import reference
+from tasuki.kernels.cuda import choice, sampling
+from tasuki.kernels.cuda.flash import Flash
+from tasuki.kernels.cuda.trials import Mismatch, Trials, Widths
+from tasuki.kernels.interface import NOT_FINITE, AttentionShape
+from tasuki.kernels.tensors.operations import Pages, Spans
+from tests.support.devices import DEVICE, DTYPES, GPU, KERNELS
+
+SHAPES = {
+    "llama-8b": (AttentionShape(1, 32, 8, 128), Widths(4096, 14336, 128256, False), 128),
+    "odd": (AttentionShape(1, 6, 2, 40), Widths(60, 1107, 301, True), 16),
+    "ungrouped": (AttentionShape(1, 2, 2, 10), Widths(1, 1, 1, False), 32),
+}
+
+
+def trials(shape="odd", dtype=DTYPES[0]):
+    return Trials(*SHAPES[shape], dtype, DEVICE)
+
+
+@pytest.mark.parametrize("operation", KERNELS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [("llama-8b", DTYPES[0]), ("ungrouped", DTYPES[0]), *(("odd", x) for x in DTYPES)],
+)
+def test_each_kernel_matches_the_reference(operation, shape, dtype):
+    getattr(trials(shape, dtype), operation)(KERNELS[operation])
+
+
+def test_attention_at_the_edges_of_pages_and_tiles():
+    edges = [1, 15, 16, 17, 42, 43, 64, 65, 130]
+    trials().attention(
+        KERNELS["attend_prompts"], [(n, n) for n in edges] + [(43, 43 + n) for n in edges]
+    )
+    for lengths in ([700], [1], edges):  # many splits, splits with nothing in them, and no split
+        trials().attention(KERNELS["attend_streams"], [(1, length) for length in lengths])
+
+
+def one_sequence(queries, length, page):
+    def indices(*values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    table = indices(page, 0, 0, 0)[None]
+    return Spans(indices(0, queries), indices(length), indices(0, length), table, queries, length)
+
+
+def store_and_attend(operations, pages, page):
+    """Five tokens go into a page, and are read back by both forms of attention."""
+    random = torch.Generator().manual_seed(0)
+    qkv = torch.randn(5, 4 * 16, generator=random).to(DEVICE, pages.keys.dtype)
+    rotation = torch.randn(5, 16, generator=random).to(DEVICE)
+    slots = torch.arange(5, dtype=torch.int32, device=DEVICE) + page * 16
+    queries = operations["rotate_store"](qkv, rotation, None, slots, pages)
+    prompt = operations["attend_prompts"](queries, pages, one_sequence(5, 5, page))
+    return torch.cat(
+        (prompt, operations["attend_streams"](queries[4:], pages, one_sequence(1, 5, page)))
+    )
+
+
+def test_a_page_past_two_to_the_31_elements_with_nan_in_its_unused_rows():
+    dtype = DTYPES[0] if DEVICE.type == "cuda" else torch.float16
+    # 4 GiB, of which the host touches only one page.
+    pool = torch.empty(258, 1 << 14, 2, 16, 1, 16, dtype=dtype, device=DEVICE)
+    assert pool[257].storage_offset() > 2**31
+    pool[257, 3] = torch.nan
+    found = store_and_attend(KERNELS, Pages(*pool[:, 3].unbind(1)), 257)
+    small = Pages(*torch.zeros(2, 1, 16, 1, 16, dtype=dtype, device=DEVICE))
+    expected = store_and_attend(vars(reference.OPERATIONS), small, 0)
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("store", [KERNELS["rotate_store"], reference.rotate_store])
+def test_no_nan_is_left_among_a_pages_values(store):
+    pages = Pages(*torch.ones(2, 1, 16, 1, 16, device=DEVICE))
+    qkv, slot = torch.full((1, 48), torch.nan, device=DEVICE), torch.zeros(1, device=DEVICE).int()
+    assert store(qkv, qkv[:, :16].clone(), None, slot, pages).isnan().all()
+    assert pages.values.isfinite().all()
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_sampling_draws_the_references_token_under_any_settings(monkeypatch, ties):
+    monkeypatch.setattr(sampling, "LARGEST_BLOCK", 128)
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+    choices = (
+        [0, 1e-5, 0.3, 1, 2],
+        [0, 0, 2, 40, 299, 10_000],
+        [1, 1, 0.95, 0.5, 1e-9],
+        [0, 0, 0.1, 1],
+    )
+    settings = torch.tensor([list(map(rng.choice, choices)) for _ in range(64)], device=DEVICE)
+    logits = 2 * torch.randn(64, 301, generator=generator).to(DEVICE)
+    logits = logits.round() if ties else logits
+    logits[1, 300], logits[2, 7] = torch.nan, torch.inf
+    logits[3], logits[4, :300] = -torch.inf, -torch.inf
+    keys = torch.randint(-(2**63), 2**63 - 1, (64,), generator=generator).to(DEVICE)
+    found = sampling.sample(logits, settings, keys).tolist()
+    assert found == reference.sample(logits, settings, keys).tolist()
+    assert found[1:5] == [NOT_FINITE, NOT_FINITE, NOT_FINITE, 300]
+
+
+def forgets_the_newest_key(queries, pages, spans):
+    shorter = torch.maximum(spans.lengths - 1, spans.starts.diff())
+    return reference.attend(queries, pages, replace(spans, lengths=shorter))
+
+
+@pytest.mark.parametrize(
+    ("operation", "wrong"),
+    [
+        ("add_norm", lambda x, residual, norm: reference.add_norm(x, None, norm)),
+        ("gate", lambda gate_up: reference.gate(gate_up.flip(-1))),
+        ("gate", lambda gate_up: reference.gate(gate_up) * torch.nan),
+        ("rotate_store", lambda q, r, n, slots, p: reference.rotate_store(q, r, n, slots.abs(), p)),
+        ("attend_prompts", forgets_the_newest_key),
+        ("attend_streams", forgets_the_newest_key),
+        ("sample", lambda logits, settings, keys: reference.sample(logits, settings, keys + 1)),
+    ],
+)
+def test_the_start_up_check_catches_a_wrong_kernel_even_in_bfloat16(operation, wrong):
+    trial = getattr(trials(dtype=torch.bfloat16), operation)
+    trial(getattr(reference.OPERATIONS, operation))
+    with pytest.raises(Mismatch):
+        trial(wrong)
+
+
+def test_a_kernel_that_fails_its_check_is_logged_and_the_next_is_taken(monkeypatch):
+    flashes = [
+        Flash("wrong", 16, forgets_the_newest_key, forgets_the_newest_key),
+        Flash("right", 16, reference.attend, lambda *_: 1 / 0),
+    ]
+    with capture_logs() as logs:
+        chosen = choice.choose_operations(GPU, flashes, trials())
+    assert (chosen.description, chosen.capturable) == ("triton, attend_prompts by right", True)
+    assert [entry["kernel"] for entry in logs] == ["wrong", "wrong", "right"]
+
+    monkeypatch.setattr(choice.rowwise, "gate", lambda gate_up: gate_up)
+    chosen = choice.choose_operations(GPU, [], trials())
+    assert (chosen.gate, chosen.capturable) == (reference.gate, False)
