@@ -87,7 +87,7 @@ def first_two_ms(url: str, spec: ModelSpec) -> tuple[float, float]:
 def limits(
     spec: ModelSpec, bandwidth: float, rate: float, clients: int
 ) -> tuple[float, float, float]:
-    """By arithmetic, in the order of the table: decode is bound by bytes, and prefill by products."""
+    """By arithmetic, in the table's order. Bytes bound decode, and products bound prefill."""
     table = spec.vocab_size * spec.hidden_size
     weights = spec.parameters - (0 if spec.tie_word_embeddings else table)
     layers, dim = spec.num_hidden_layers, spec.head_dim
