@@ -80,8 +80,8 @@ async def run(
 
 
 def first_two_ms(url: str, spec: ModelSpec) -> tuple[float, float]:
-    _warm_up, *streams = asyncio.run(run(url, spec, 1, 10, (PROMPT, 4)))
-    return median(s.ms_until(0) for s in streams), median(s.ms_until(1) for s in streams)
+    _warm_up, *streams = asyncio.run(run(url, spec, 1, 10, (PROMPT, 2)))
+    return median(s.ms_until(0) for s in streams), median(s.ms_until(-1) for s in streams)
 
 
 def limits(

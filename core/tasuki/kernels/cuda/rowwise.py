@@ -116,7 +116,7 @@ def _rotate_store(
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
     # In 64 bits: a large model's pool has more than 2 ** 31 elements.
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
     stored = inside & (slot >= 0)
     place = slot // PAGE_SIZE * PAGE_STRIDE + slot % PAGE_SIZE * KV_HEADS * 2 * HALF + pair
     value = values + place + (head - HEADS - KV_HEADS) * 2 * HALF
