@@ -4,20 +4,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 SOURCES := $(CURDIR)/core:$(CURDIR)/gateway:$(CURDIR)/prefill_svc:$(CURDIR)/decode_svc
+WITH_BIN := PATH="$(abspath $(BIN)):$$PATH"
 GENERATED := tasuki/wire/v1
 
 # $(call protoc,FOLDER) writes the code for protos/ under FOLDER.
-protoc = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
+protoc = $(WITH_BIN) python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/$(GENERATED)/*.proto
 
-.PHONY: run test gpu-check lint format protos clean
+.PHONY: run test soak redis gpu-check lint format protos clean
 
 run: .venv/.run  ## Serve a model: make run ARGS="Qwen/Qwen3-0.6B --port 9000"
 	$(BIN)/tasuki serve $(ARGS)
 
-test: lint .venv/flash-attn  ## Every check: make test ARGS="-k handoff"
-	$(BIN)/pytest $(ARGS)
+test: lint .venv/flash-attn redis  ## Every check: make test ARGS="-k handoff"
+	$(WITH_BIN) pytest $(ARGS)
+
+soak: .venv/.dev redis  ## Thousands of requests to a cluster whose parts keep failing
+	$(WITH_BIN) python -m tests.cluster.soak $(ARGS)
+	$(WITH_BIN) python -m tests.cluster.partition
 
 # Offline, so it installs nothing: it uses .venv if `make test` has made one, and otherwise PYTHON.
 gpu-check: GPU_PYTHON = PYTHONPATH=$(SOURCES) HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -63,3 +68,18 @@ $(BIN)/pip:
 	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE $(BIN)/python -m pip download --constraint constraints.txt \
 		--no-deps --no-build-isolation --dest $@.part flash-attn flash-attn-4
 	mv $@.part $@
+
+# The tests need a real redis-server. conda-forge's needs no root, so it is tried first.
+# Debian's is the same program as its redis-check-rdb, whose package starts no service.
+redis: | $(BIN)/pip
+	@$(WITH_BIN) command -v redis-server >/dev/null || \
+	if conda=$$(command -v micromamba || command -v conda); then \
+		$$conda create --yes --quiet --prefix $(abspath .venv/redis) --channel conda-forge redis-server && \
+		ln -s ../redis/bin/redis-server $(BIN)/; \
+	elif command -v apt-get >/dev/null; then \
+		root=$$([ $$(id -u) = 0 ] || echo sudo); \
+		$$root apt-get update && $$root apt-get install --yes redis-tools && \
+		ln -s /usr/bin/redis-check-rdb $(BIN)/redis-server; \
+	else \
+		echo 'Install redis-server, or micromamba so that it can be fetched.'; exit 1; \
+	fi

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from tasuki.cli import app
+from tasuki.cli.commands import app
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -36,7 +36,8 @@ def test_the_python_examples_print_an_answer(smol, page, opening):
 
 
 def test_every_option_is_documented():
-    page = (CHECKOUT / "docs/serving.md").read_text()
-    parameters = typer.main.get_command(app).commands["serve"].params
+    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in ("serving", "cluster"))
+    commands = typer.main.get_command(app).commands.values()
+    parameters = [each for command in commands for each in command.params]
     options = {name for each in parameters for name in each.opts if name.startswith("--")}
     assert options == set(re.findall(r"`(--[a-z-]+)`", page))

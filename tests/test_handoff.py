@@ -15,16 +15,17 @@ from tasuki.transfer.interface import Copier, Unusable
 from tasuki.transfer.shm import SharedMemoryTransport
 from tasuki.wire.channels import Connection
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki.worker import holding
+from tasuki.worker import fetching, holding
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import GREEDY, SECRET, cluster, until
+from tests.support.engines import CLUSTER, GREEDY, cluster, until
 from tests.support.oracle import random_tokens
 
 CHUNK = 48
 EDGES = [1, 15, 16, 17, 32, 47, 48, 49, 96, 97, 200]
-TRANSPORTS = [TransportChoice.SHM, TransportChoice.GRPC]
+TRANSPORTS = [TransportChoice.SHM, TransportChoice.NIXL, TransportChoice.GRPC]
 WAYS = {
     "shm": {"transport": TransportChoice.SHM},
+    "nixl": {"transport": TransportChoice.NIXL},
     "grpc": {"transport": TransportChoice.GRPC},
     "combined": {"combined": True},
     "reference": {"kernels": KernelChoice.REFERENCE},
@@ -112,7 +113,9 @@ async def test_the_prefill_worker_fetches_earlier_turns_from_the_decode_worker(
     folder, first = tiny("llama"), random_tokens(100)
     async with cluster(folder, transport=transport) as running:
         (back,) = running.prefill.links.up.values()
-        back.overhead_s = 0  # this model is so small that computing would otherwise be quicker
+        back.handoff_s = back.token_copy_s = (
+            0  # this model is so small that computing would otherwise be quicker
+        )
         answer, _ = await running.generate(first, 61, split=False)
         second = [*first, *answer, *random_tokens(40)]
         tokens, report = await running.generate(second, 10)
@@ -202,6 +205,31 @@ async def test_cancels_and_failures_mid_transfer_leak_nothing(tiny, oracle, tran
         oracle(folder).assert_greedy(prompt, tokens)
 
 
+async def test_a_copy_that_cannot_be_stopped_keeps_its_pages_but_not_its_request(
+    tiny, oracle, monkeypatch
+):
+    """The peer's agent stops answering, as it would on a broken fabric, while gRPC stays up."""
+    monkeypatch.setattr(fetching, "PULL_DEADLINE_S", 0.2)
+    folder, prompt, resume = tiny("llama"), random_tokens(100), threading.Event()
+    async with cluster(folder, transport=TransportChoice.NIXL) as running:
+        running.prefill.transports.agent.submit(lambda: resume.wait(60))
+        tokens, report = await running.generate(prompt, 20)
+        await until(lambda: not running.decode.engine.load.running)
+        assert (report.prefill_worker, running.decode.engine.load.pages_in_use) == ("", 7)
+        resume.set()
+        await running.settle()
+        assert (await running.generate(prompt, 20))[0] == tokens
+    oracle(folder).assert_greedy(prompt, tokens)
+
+
+async def test_a_stream_that_is_resumed_goes_on_with_its_seed_and_penalties(tiny):
+    sampling, prompt = Sampling(0.9, 0.95, 50, 0.01, 1.3, 0.8, 0.8, seed=3), random_tokens(40)
+    async with cluster(tiny("llama")) as running:
+        whole, _ = await running.generate(prompt, 60, sampling)
+        rest, _ = await running.generate(prompt + whole[:25], 35, sampling, resumed=25)
+    assert rest == whole[25:]
+
+
 async def test_a_cancelled_copy_is_waited_for():
     began, may_end = threading.Event(), threading.Event()
     task = asyncio.create_task(Copier().run(lambda: (began.set(), may_end.wait(20))))
@@ -225,9 +253,9 @@ async def test_pages_larger_than_a_message_arrive_whole(tiny, oracle, monkeypatc
 
 async def test_a_peer_with_other_weights_is_never_used(tiny):
     async with cluster(tiny("llama"), prefill_folder=tiny("llama-biased")) as running:
-        (status,) = running.decode.links.statuses.values()
+        await asyncio.sleep(0.3)  # far longer than linking takes
         _, report = await running.generate(random_tokens(50), 2)
-    assert "weights" in status.reason and not report.prefill_worker
+        assert not (running.decode.links.up or report.prefill_worker)
 
 
 async def test_shared_memory_is_used_only_where_the_pid_is_proved_to_be_the_peer(tiny):
@@ -241,7 +269,7 @@ async def test_shared_memory_is_used_only_where_the_pid_is_proved_to_be_the_peer
 
 async def test_workers_answer_only_those_with_the_secret(tiny):
     async with cluster(tiny("llama"), combined=True) as running:
-        connection = Connection(running.addresses[Role.DECODE], SECRET)
+        connection = Connection(running.addresses[Role.DECODE], CLUSTER)
         async with connection.channel:
             for metadata in ((), (("tasuki-secret", "guess"),)):
                 call = connection.worker.ReadPages(pb.PageNumbers(pages=[0]), metadata=metadata)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from numba.core import event
 
+from tasuki import host
 from tasuki.kernels.cpu import program
 from tasuki.kernels.cpu.cores import DECODING, IDLE, PREFILLING, CoreBoard, allowance
 from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
@@ -21,7 +22,7 @@ from tasuki.kernels.cpu.recorder import live
 from tasuki.kernels.cpu.team import Team
 from tasuki.settings import Role
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import BareModel, seats
+from tests.support.engines import BareModel
 from tests.support.oracle import random_tokens
 
 HALF_CACHE = {"atol": 0.02, "rtol": 0}  # the logits' spread is about 1
@@ -77,11 +78,26 @@ def test_what_an_earlier_request_left_in_a_page_is_never_read(tiny, kernels):
     assert model.last_logits(tokens, chunk=1024).equal(clean)
 
 
+def two_seats(*roles, cores):
+    label = f"test-{os.urandom(4).hex()}"
+    return [CoreBoard(host.shared_file(label), role, cores) for role in roles]
+
+
+def test_a_worker_that_dies_at_work_loses_its_cores():
+    label = f"test-{os.urandom(4).hex()}"
+    ours = CoreBoard(host.shared_file(label), Role.PREFILL, 2)
+    imports = "from tasuki.kernels.cpu.cores import CoreBoard, Role, host"
+    claim = f"CoreBoard(host.shared_file('{label}'), Role.DECODE, 2).claim()"
+    subprocess.run([sys.executable, "-c", f"{imports}; {claim}"], check=True)
+    assert ours.states[:2].tolist() == [IDLE, DECODING]
+    ours.claim()
+    assert ours.states[:2].tolist() == [PREFILLING, IDLE]
+
+
 def test_results_hold_while_cores_come_and_go(tiny):
-    ours, theirs = seats(workers=2, cores=4)
-    model, tokens = BareModel(tiny("llama3-rope"), seat=ours), random_tokens(400)
+    ours, peer = two_seats(Role.DECODE, Role.PREFILL, cores=4)
+    model, tokens = BareModel(tiny("llama3-rope"), board=ours), random_tokens(400)
     expected, done = model.last_logits(tokens), threading.Event()
-    peer = CoreBoard(theirs, Role.PREFILL)
 
     def flicker():
         while not done.wait(0.0002):
@@ -104,8 +120,8 @@ def _note_threads(part, rows, seen):
 
 
 def test_an_idle_workers_cores_are_used_until_it_wants_them():
-    ours, theirs = seats(workers=2, cores=2)
-    team, decode = Team(CoreBoard(ours, Role.PREFILL)), CoreBoard(theirs, Role.DECODE)
+    ours, decode = two_seats(Role.PREFILL, Role.DECODE, cores=2)
+    team = Team(ours)
     rows, seen, work = live(1, dtype=np.float32), np.zeros(2, np.int64), Program()
     rows.count[0] = 1
     work.add(_note_threads, rows, seen, row_ns=1e8)

@@ -1,5 +1,7 @@
 """The scheduler's decisions, one at a time."""
 
+from collections import Counter
+
 import pytest
 
 from tasuki.request import Request
@@ -7,9 +9,13 @@ from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Failed, Fetch, Token
 from tasuki.scheduling.names import cache_identity, page_names, root_name
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.scheduler import Limits, Scheduler
-from tasuki.scheduling.sequence import Outlook, Source
-from tasuki_decode.placement import prefers_remote
+from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.sources import Outlook, Prefix, Source
+from tasuki.scheduling.steps import Limits
+from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki.worker.links import Link
+from tasuki.worker.prefixes import Owned
+from tasuki_decode.placement import Options
 
 STEP_S, TOKEN_S = 0.02, 0.001
 
@@ -17,19 +23,19 @@ STEP_S, TOKEN_S = 0.02, 0.001
 class Rig:
     """A scheduler whose steps take exactly as long as it expects."""
 
-    def __init__(self, pages=1000):
+    def __init__(self, pages=1000, sequences=64):
         limits = Limits(
             min(4000, pages * 16),
             vocabulary=10_000,
-            sequences=64,
+            sequences=sequences,
             prompt_tokens=100,
             smallest_chunk=16,
         )
         self.scheduler = Scheduler(KvCache(pages, 16, b""), limits, Pace(STEP_S, TOKEN_S, 1e99))
         self.now, self.events = 0, []
 
-    def add(self, id, prompt, max_tokens=1, source=None):
-        self.scheduler.add(id, Request(id, tuple(prompt), max_tokens), self.now, source)
+    def add(self, id, prompt, max_tokens=1, source=None, **fields):
+        self.scheduler.add(id, Request(id, tuple(prompt), max_tokens, **fields), self.now, source)
 
     def step(self):
         plan, began = self.scheduler.plan(self.now), self.now
@@ -142,26 +148,80 @@ def test_what_can_never_run_is_refused(prompt):
 def test_fetches_take_at_most_half_of_the_pool():
     rig = Rig(pages=100)
     for number in range(4):
-        rig.add(str(number), [number] * 320, source=Source("peer", 320, lambda _: True))
+        rig.add(str(number), [number] * 320, source=lambda _: Source("peer", 320))
     rig.step()
     assert [type(event) for event in rig.events] == [Fetch, Fetch]
 
 
 @pytest.mark.parametrize(
-    ("compute_s", "local_queue_s", "remote_queue_s", "handoff_s", "remote"),
+    ("length", "facts", "expected"),
     [
-        pytest.param(0.01, 0, 0, 0.002, False, id="fits in the slack"),
-        pytest.param(0.5, 0, 0, 0.002, True, id="long"),
-        pytest.param(0.01, 0.1, 0, 0.002, True, id="the slack is taken"),
-        pytest.param(0.05, 0, 5, 0.002, False, id="the prefill worker is swamped"),
-        pytest.param(0.05, 0, 0, 0.5, False, id="the link is slow"),
+        pytest.param(10, {}, None, id="fits in the slack"),
+        pytest.param(500, {}, "prefill", id="long"),
+        pytest.param(10, {"local_queue_s": 0.1}, "prefill", id="the slack is taken"),
+        pytest.param(50, {"remote_queue_s": 5}, None, id="the prefill worker is swamped"),
+        pytest.param(50, {"handoff_s": 0.5}, None, id="the link is slow"),
+        pytest.param(500, {"owned": 496}, "owner", id="a peer has nearly all of it"),
+        pytest.param(500, {"owned": 96}, "prefill", id="a peer has some of it"),
+        pytest.param(500, {"owned": 496, "handoff_s": 9}, None, id="computing beats pulling"),
     ],
 )
-def test_placement_follows_measured_times(
-    compute_s, local_queue_s, remote_queue_s, handoff_s, remote
-):
-    outlook = Outlook(compute_s, local_queue_s, remote_queue_s, step_s=0.02)
-    assert prefers_remote(outlook, handoff_s) is remote
+def test_placement_follows_measured_times(length, facts, expected):
+    def link(peer):
+        return Link(None, None, pb.LinkStatus(peer=peer), 1e-5, facts.get("handoff_s", 0.002))
+
+    owned = Owned(Prefix("owner", facts["owned"]), link("owner")) if "owned" in facts else None
+    queues = facts.get("local_queue_s", 0), {"prefill": facts.get("remote_queue_s", 0)}
+    outlook = Outlook(0, length, Pace(STEP_S, TOKEN_S, 1e99), *queues)
+    source = Options("us", link("prefill"), owned, always_split=False).choose(outlook)
+    assert (source and source.peer) == expected
+    assert not (owned and expected == "prefill") or source.prefix == owned.prefix
+
+
+def test_batch_work_has_everything_alone_and_only_the_slack_otherwise():
+    rig = Rig()
+    for number in range(5):
+        rig.add(f"batch-{number}", [number], max_tokens=99, batch=True)
+    rig.step()
+    rig.add("batch-prompt", range(1000), batch=True)
+    assert sum(rig.step().values()) >= 5 + 19
+    rig.add("urgent", [7] * 150, max_tokens=9)
+    assert [rig.step(), rig.step()] == [{"urgent": 100}, {"urgent": 50}]
+    step = rig.step()
+    assert (step["urgent"], step["batch-4"], sum(step.values())) == (1, 1, 8)
+
+
+@pytest.mark.parametrize("scarce", [{"sequences": 2}, {"pages": 10}])
+def test_batch_work_gives_up_its_place_and_loses_no_token(scarce):
+    rig = Rig(**scarce)
+    for id in "ab":
+        rig.add(id, [ord(id)] * 50, max_tokens=10, batch=True)
+    rig.step()
+    rig.add("urgent", [3] * 50, max_tokens=3)
+    assert "urgent" in rig.step()
+    rig.finish()
+    assert Counter(event.id for event in rig.events) == {"a": 10, "b": 10, "urgent": 3}
+
+
+@pytest.mark.parametrize("sequences", [2, 64])
+def test_a_tenant_does_not_wait_behind_anothers_flood(sequences):
+    rig = Rig(sequences=sequences)
+    for number in range(30):
+        rig.add(f"flood-{number}", [number] * 100, tenant="flood")
+    rig.step()
+    rig.add("quiet", [99] * 100, tenant="quiet")
+    assert any("quiet" in rig.step() for _ in range(2))
+
+
+def test_pages_that_a_peer_keeps_too_are_evicted_first():
+    rig = Rig(pages=10)
+    rig.cached([1] * 65)
+    rig.scheduler.add("hold", Request("hold", (2,) * 65, 1), 0, hold_from=0)
+    rig.finish()
+    rig.scheduler.handed_over("hold")
+    rig.scheduler.cancel("hold")
+    rig.cached([3] * 81)
+    assert rig.cached([1] * 65) == 64
 
 
 def test_a_pages_name_depends_on_all_that_its_values_do():

@@ -6,6 +6,7 @@ so a page that was freed too early, written by a stranger or trusted too soon is
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -13,8 +14,9 @@ from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Failed, Fetch, Ready, Token
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.scheduler import Limits, Scheduler
-from tasuki.scheduling.sequence import Source
+from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.sources import Source
+from tasuki.scheduling.steps import Limits
 
 PAGE, CONTEXT, VOCABULARY, EOS = 4, 64, 50, 0
 
@@ -43,7 +45,7 @@ class Node:
         self.scheduler = Scheduler(self.cache, limits, Pace(1, 0.1, 100))
         self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
         self.overlaps = rng.random() < 0.6
-        self.fetches, self.running, self.sampled = [], (), {}
+        self.fetches, self.running, self.sampled, self.published = [], (), {}, {}
 
     def step(self, now):
         """As the engine does. A step works as late as a GPU could: just before it is read."""
@@ -83,7 +85,13 @@ class Node:
         owners = {*self.scheduler._sequences.values(), *self.fetches, *in_flight}
         held = Counter(page for owner in owners for page in owner.pages)
         assert pool._references == [held[page] for page in range(pool.total)]
-        assert sorted([*held, *pool._blank, *pool._cached]) == list(range(pool.total))
+        assert sorted([*held, *pool._blank, *pool._cached, *pool._duplicates]) == list(
+            range(pool.total)
+        )
+        for name, present in pool.take_changes(from_scratch=False).items():
+            self.published[name] = self.published.get(name, 0) + (1 if present else -1)
+            assert self.published[name] == present
+        assert sum(self.published.values()) == len(pool._pages)
 
 
 class Call:
@@ -114,12 +122,10 @@ class Call:
     def open(self):
         fetch, scheduler, now = self.fetch, self.holder.scheduler, self.world.now
         self.opened = True
-        request = Request(
-            fetch.id, fetch.request.prompt[: fetch.end], 1, tenant=fetch.request.tenant
-        )
+        request = replace(fetch.request, prompt=fetch.request.prompt[: fetch.source.end])
         if fetch.computes:
-            source = Source("decode", fetch.first_page * PAGE, self.world.coin)
-            scheduler.add(self.hold, request, now, source, fetch.first_page)
+            sourcing = self.world.sourcing("decode", len(request.prompt), computes=False)
+            scheduler.add(self.hold, request, now, sourcing, fetch.first_page)
         else:
             scheduler.export(self.hold, request, now, fetch.first_page)
 
@@ -131,7 +137,7 @@ class Call:
             self.taker.scheduler.receive_first_token(self.fetch, reply.first_token, "simulated")
         self.copies += [(theirs, self.unfilled.pop(0)) for theirs in reply.pages]
         self.named_all = reply.last
-        assert not (reply.last and self.unfilled)
+        assert not (reply.last and self.fetch.computes and self.unfilled)
 
     def copy(self):
         theirs, ours = self.copies.pop(0)
@@ -149,7 +155,11 @@ class Call:
     def end(self, transfer_ms):
         self.ended = True
         self.taker.fetches.remove(self.fetch)
-        self.taker.scheduler.end_fetch(self.fetch, transfer_ms)
+        if transfer_ms:
+            pages = len(self.fetch.pages) - len(self.unfilled)
+            self.holder.scheduler.handed_over(self.hold)
+            self.taker.scheduler.confirm_fetch(self.fetch, pages, transfer_ms)
+        self.taker.scheduler.end_fetch(self.fetch)
         self.world.seen[self.fetch.computes, transfer_ms is not None] += 1
 
 
@@ -160,8 +170,16 @@ class World:
         self.calls, self.requests, self.answers, self.open = {}, {}, {}, set()
         self.histories = [self.rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
 
-    def coin(self, _outlook):
-        return self.rng.random() < 0.8
+    def sourcing(self, peer, length, computes):
+        """It asks for the prompt, for a prefix that the peer may not have, or for nothing."""
+
+        def choose(outlook):
+            if computes and self.rng.random() < 0.7:
+                return Source(peer, length)
+            end = self.rng.randrange(length) // PAGE * PAGE
+            return Source(peer, end) if end > outlook.cached else None
+
+        return choose
 
     def submit(self):
         rng, id = self.rng, str(len(self.requests))
@@ -170,9 +188,12 @@ class World:
         request = Request(
             id, prompt, rng.choice([1, 2, 9, 60]), stop_tokens={EOS}, tenant=rng.choice("aaab")
         )
+        request = replace(request, batch=rng.random() < 0.3, prefill_keeps=rng.random() < 0.5)
         self.requests[id], self.answers[id] = request, []
         self.open.add(id)
-        self.decode.scheduler.add(id, request, self.now, Source("prefill", len(prompt), self.coin))
+        self.decode.scheduler.add(
+            id, request, self.now, self.sourcing("prefill", len(prompt), True)
+        )
 
     def disturb(self):
         rng, calls = self.rng, list(self.calls.values())
@@ -181,7 +202,8 @@ class World:
             self.open.remove(id)
             self.decode.scheduler.cancel(id)
         elif calls and rng.random() < 0.5:
-            rng.choice(calls).given_up = True
+            call = rng.choice(calls)
+            call.taker.scheduler.doubt_fetch(call.fetch)
         elif calls and (call := rng.choice(calls)).opened:
             call.release()
 

@@ -9,6 +9,7 @@ import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def linked(server):
 
 
 def test_three_processes_serve_and_the_summary_says_how(smol):
-    assert len(smol.children()) == 3 and smol.call("/health")[0] == 200
+    names = sorted(child.name() == "redis-server" for child in smol.children())
+    assert names == [False, False, False, True] and smol.call("/health")[0] == 200
+    assert smol.json("/status")["redis"] == "ok"
     for worker in smol.workers():
         assert f"pid {worker['pid']}" in smol.summary
     assert "shm" in smol.summary and "8,192 tokens" in smol.summary
@@ -168,14 +171,16 @@ def test_options_come_from_the_environment_and_requests_spread_over_workers():
 def test_stopping_the_launcher_leaves_nothing_behind(scripted_folder, tmp_path, how):
     shared_memory = set(Path("/dev/shm").iterdir())
     environment = os.environ | {"TMPDIR": str(tmp_path)}
-    with Server(scripted_folder, *SPLIT, env=environment, process_group=0) as server:
+    with Server(
+        scripted_folder, *SPLIT, "--drain-timeout", 0, env=environment, process_group=0
+    ) as server:
         children = server.children()
         stream = server.openai.completions.create(
             model="", prompt="0", max_tokens=65000, stream=True
         )
         next(stream)
         os.killpg(server.process.pid, how)  # as a terminal does
-        with pytest.raises(Exception, match=r"worker stopped|closed connection|Connection error"):
+        with pytest.raises(Exception, match=r"server stopped|closed connection|Connection error"):
             list(stream)
         assert server.process.wait(20) == (-how if how == signal.SIGKILL else 0)
         wait_for(lambda: all_gone(children))
@@ -193,24 +198,21 @@ def test_a_small_dev_shm_does_not_matter(prose):
 
 @pytest.fixture(scope="module")
 def fragile():
-    with Server(SMOL, *SPLIT) as server:
+    with Server(SMOL, *SPLIT, "--watchdog-timeout", 10) as server:
         yield server
 
 
-def test_a_dead_decode_worker_gives_an_error_and_is_restarted(fragile):
-    before, dead = fragile.text("Once"), fragile.worker("decode")
-    create = fragile.openai.completions.create
-    stream = create(
-        model=SMOL, prompt="a", max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
-    )
-    next(stream)
-    os.kill(dead["pid"], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="worker stopped"):
-        for chunk in stream:
-            assert chunk.choices[0].finish_reason is None
-    assert fragile.call("/health")[0] == 503
-    assert fragile.text("Once") == before  # it waits for the restart
-    assert fragile.worker("decode")["id"] != dead["id"]
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_only_decode_worker_is_restarted_and_its_stream_goes_on(fragile, how):
+    fields = {"model": SMOL, "prompt": "Once", "max_tokens": 150, "seed": 1}
+    create = partial(fragile.openai.completions.create, **fields, extra_body={"ignore_eos": True})
+    expected, dead, stream = create().choices[0].text, fragile.worker("decode"), create(stream=True)
+    chunks = [next(stream)]
+    os.kill(dead["pid"], how)
+    wait_for(lambda: fragile.call("/health")[0] == 503)
+    chunks += stream
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert chunks[-1].timings["decode_worker"] != dead["id"]
     fragile.settle()
 
 
@@ -296,3 +298,22 @@ def test_a_proxy_that_answers_with_a_web_page_is_one_line(tmp_path):
             assert "could not be downloaded" in refusal("some/model", env=os.environ | variables)
         finally:
             hub.shutdown()
+
+
+def test_sigterm_lets_open_streams_finish_and_takes_no_new_ones():
+    with Server(SMOL) as server:
+        fields = {"model": SMOL, "prompt": "a", "max_tokens": 200, "stream": True}
+        stream = server.openai.completions.create(**fields, extra_body={"ignore_eos": True})
+        next(stream)
+        server.process.terminate()
+        wait_for(lambda: server.logged(event="draining"))
+        with pytest.raises((openai.APIConnectionError, openai.InternalServerError)):
+            server.openai.completions.create(**fields)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(20) == 0 and not server.logged(event="restarting")
+
+
+def test_it_works_where_redis_is_not_installed(scripted_folder):
+    with Server(scripted_folder, "--decode", 2, *SPLIT, env=os.environ | {"PATH": ""}) as server:
+        assert len(server.children()) == 4 and server.json("/status")["redis"] is None
+        assert server.complete("W" * 100)["timings"]["prefill_worker"]

@@ -108,7 +108,7 @@ def test_numbers_that_are_not_finite_fail_that_request_alone(scripted, prompt):
 
 
 def test_defaults_are_the_operators_then_the_models(scripted):
-    defaults = scripted.json("/status")["model"]["sampling_defaults"]
+    defaults = scripted.json("/status")["models"][0]["sampling_defaults"]
     assert {"temperature": 0.6, "top_k": 30, "min_p": 0.1, "top_p": 1}.items() <= defaults.items()
     assert scripted.logged(event="model", temperature=0.6, top_k=30)
 

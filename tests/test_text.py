@@ -27,12 +27,12 @@ def served(tokenizer, size, template, **special):
     description = pb.ModelDescription(
         tokenizer=tokenizer, vocabulary=size, chat_template=template, special_tokens=special
     )
-    return ServedModel(description, 1000, GatewayOptions())
+    return ServedModel(description, pb.Identity(max_model_len=1000), GatewayOptions())
 
 
 async def prompt_of(model, **fields):
     ask = parse(fields, ChatAsk if "messages" in fields else CompletionAsk)
-    return list((await model.make_request("id", ask)).prompt)
+    return list((await model.make_request("id", ask, "")).prompt)
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,12 @@
-"""How a process that the launcher started talks to it: a line of JSON at a time, on a socket.
+"""The life of a gateway's or a worker's process, whether it runs alone or under the launcher.
 
-The first line down is the process's settings. The socket closes when the launcher dies, however
-it dies, and the process then exits.
+The launcher talks to it in lines of JSON on a socket: first its settings, and then each new list
+of workers. The socket closes when the launcher dies, however it dies, and the process then exits.
 """
 
 import asyncio
 import os
+import signal
 import socket
 import sys
 import threading
@@ -19,13 +20,14 @@ import uvloop
 
 from tasuki.errors import StartupError, first_cause
 from tasuki.logs import configure_logs
-from tasuki.settings import Loan
+from tasuki.settings import Loan, Registration
 
-Message = TypeVar("Message")
+Settings = TypeVar("Settings")
 
 
 class Started(msgspec.Struct, tag=True):
     address: str  # of its gRPC server
+    id: str = ""  # from a worker
     status: dict[str, Any] = {}  # from the gateway
     loan: Loan | None = None  # from a worker that shares its GPU
 
@@ -41,41 +43,76 @@ def encode_line(message: object) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
-class Parent:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._lines: SimpleQueue[bytes] = SimpleQueue()
-        # A thread, so that a process that is busy loading still notices.
-        threading.Thread(target=self._listen, name="parent", daemon=True).start()
-
-    async def receive(self, kind: type[Message]) -> Message:
-        return msgspec.json.decode(await asyncio.to_thread(self._lines.get), type=kind)
+class Lifetime:
+    def __init__(self, launcher: socket.socket | None) -> None:
+        self._launcher = launcher
+        self.lines: SimpleQueue[bytes] = SimpleQueue()
+        if launcher:  # a thread, so that a process that is busy loading still notices
+            threading.Thread(target=self._listen, args=[launcher], daemon=True).start()
 
     def report(self, report: Report) -> None:
-        self._socket.sendall(encode_line(report))
+        if self._launcher:
+            self._launcher.sendall(encode_line(report))
+        elif isinstance(report, Refused):
+            print(f"tasuki: {report.reason}", file=sys.stderr, flush=True)
 
-    def _listen(self) -> None:
-        try:
-            for line in self._socket.makefile("rb"):
-                self._lines.put(line)
-        finally:
-            os._exit(0)
+    async def watch_workers(self, on_change: Callable[[list[Registration]], None]) -> None:
+        while self._launcher:
+            line = await asyncio.to_thread(self.lines.get)
+            on_change(msgspec.json.decode(line, type=list[Registration]))
 
-
-def run_child(kind: type[Message], main: Callable[[Message, Parent], Awaitable[None]]) -> NoReturn:
-    configure_logs()
-    parent = Parent(int(sys.argv[1]))
-
-    async def run() -> NoReturn:
-        code = 1
-        try:
-            await main(await parent.receive(kind), parent)
-            code = 0
-        except* StartupError as errors:
-            parent.report(Refused(str(first_cause(errors))))
-        except* Exception:
-            structlog.get_logger().exception("crashed")
+    def exit(self, code: int = 0) -> NoReturn:
         os._exit(code)  # threads that are blocked, or inside a kernel, cannot be joined
 
+    def _listen(self, launcher: socket.socket) -> None:
+        try:
+            for line in launcher.makefile("rb"):
+                self.lines.put(line)
+        finally:
+            self.exit()
+
+
+async def until_stopped(drain: Callable[[], Awaitable[None]]) -> None:
+    """SIGTERM begins to drain, and this returns when that is done. SIGINT does not wait."""
+    terminated, interrupted, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, terminated.set)
+    loop.add_signal_handler(signal.SIGINT, interrupted.set)
+
+    async def drain_when_asked() -> None:
+        await terminated.wait()
+        await drain()
+        interrupted.set()
+
+    async with asyncio.TaskGroup() as tasks:
+        draining = tasks.create_task(drain_when_asked())
+        await interrupted.wait()
+        draining.cancel()
+
+
+Main: TypeAlias = Callable[[Settings, Lifetime], Awaitable[None]]
+
+
+def run_alone(main: Main[Settings], settings: Settings) -> NoReturn:
+    _run(main, settings, Lifetime(None))
+
+
+def run_child(main: Main[Settings], kind: type[Settings]) -> NoReturn:
+    configure_logs()
+    lifetime = Lifetime(socket.socket(fileno=int(sys.argv[1])))
+    _run(main, msgspec.json.decode(lifetime.lines.get(), type=kind), lifetime)
+
+
+def _run(main: Main[Settings], settings: Settings, lifetime: Lifetime) -> NoReturn:
+    async def run() -> None:
+        # Until it is ready it has nothing to drain, and Ctrl-C should not wait for a load.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            await main(settings, lifetime)
+        except* StartupError as errors:
+            lifetime.report(Refused(str(first_cause(errors))))
+        except* Exception:
+            structlog.get_logger().exception("crashed")
+        lifetime.exit(1)
+
     uvloop.run(run())
-    raise AssertionError("unreachable")
+    lifetime.exit(1)

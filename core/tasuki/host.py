@@ -2,8 +2,10 @@
 
 import math
 import os
-import tempfile
+import socket
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,9 +16,8 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cores() -> int:
     """Physical cores, less any that an affinity mask or a CPU quota rules out."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    allowed = len(os.sched_getaffinity(0))
+    limits = [allowed, psutil.cpu_count(logical=False) or allowed]
     for group in _control_groups("cpu"):
         match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
@@ -42,10 +43,38 @@ def anonymous_file(label: str) -> int:
 
     It has no name to leave behind, and does not count against the size of /dev/shm.
     """
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(f"tasuki-{label}")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    return os.memfd_create(f"tasuki-{label}")
+
+
+def shared_file(label: str) -> int:
+    """The anonymous file with this label that any process of this user has open, or a new one."""
+    with _one_at_a_time(label):
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):  # it has exited, or is not ours to look at
+                if process.stat().st_uid == os.getuid() and (file := _open_in(process, label)):
+                    return file
+        return anonymous_file(label)
+
+
+def _open_in(process: Path, label: str) -> int | None:
+    for link in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):
+            if str(link.readlink()) == f"/memfd:tasuki-{label} (deleted)":
+                return os.open(link, os.O_RDWR)
+    return None
+
+
+@contextmanager
+def _one_at_a_time(label: str) -> Iterator[None]:
+    """An abstract socket is a lock that leaves nothing behind. Going on without it wastes memory
+    at worst, so the wait is short."""
+    with socket.socket(socket.AF_UNIX) as lock:
+        for _ in range(200):
+            with suppress(OSError):
+                lock.bind(f"\0tasuki-{os.getuid()}-{label}")
+                break
+            time.sleep(0.01)
+        yield
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

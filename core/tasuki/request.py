@@ -37,6 +37,9 @@ class Request:
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""  # requests share cached pages only within a tenant
+    resumed: int = 0  # tokens at the end of `prompt` that another worker wrote as the answer
+    batch: bool = False  # it only fills the slack, and yields to other work
+    prefill_keeps: bool = False  # after a handoff, whose copy of the pages is worth caching
 
 
 class Finish(StrEnum):

@@ -1,8 +1,7 @@
-"""What the launcher tells each process that it starts."""
+"""What each process is told when it starts."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar
 
 
 class Role(StrEnum):
@@ -19,6 +18,7 @@ class TransportChoice(StrEnum):
     AUTO = "auto"
     CUDA_IPC = "cuda-ipc"
     SHM = "shm"
+    NIXL = "nixl"
     GRPC = "grpc"
 
 
@@ -29,17 +29,9 @@ class KernelChoice(StrEnum):
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A worker's place among those that share a machine."""
-
-    BOARD_BYTES: ClassVar = 8  # each seat's word on the board, which is 0 while it is idle
-
-    number: int
-    workers: int
-    cores: int  # for all of them together
+class HostShare:
+    workers: int  # that are started together
     memory: int  # bytes that were available to all of them, before any started
-    board_file: int  # an inherited descriptor: who is using the cores
-    weights_file: int  # an inherited descriptor: the packed weights
 
 
 @dataclass(frozen=True)
@@ -83,18 +75,52 @@ class EngineOptions:
     transport: TransportChoice = TransportChoice.AUTO
     enforce_eager: bool = False
     random_weights: bool = False
+    watchdog_timeout: float = 30.0
+
+
+@dataclass(frozen=True)
+class Registration:
+    """A worker, for as long as that one process lives."""
+
+    id: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Tls:
+    """The names of PEM files."""
+
+    certificate: str
+    key: str
+    authority: str | None = None  # if set, the other end must have a certificate from it
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    redis: str | None = field(default=None, repr=False)
+    secret: str = field(default="", repr=False)
+    tls: Tls | None = None
+    drain_timeout: float = 30.0
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise: str | None = None
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
     role: Role
     name: str
-    model: str
+    model_names: tuple[str, ...]
     folder: str
-    seat: Seat
+    host: HostShare
     placement: Placement
     options: EngineOptions
-    secret: str = field(repr=False)
+    cluster: ClusterOptions
+    endpoint: Endpoint = Endpoint()
 
 
 @dataclass(frozen=True)
@@ -102,12 +128,16 @@ class GatewayOptions:
     served_model_names: tuple[str, ...] = ()
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     sse_keep_alive: float = 15.0
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    tls: Tls | None = None
+    max_queued: int | None = None
+    max_queue_time: float = 60.0
 
 
 @dataclass(frozen=True)
 class GatewaySettings:
-    http_socket: int  # an inherited descriptor, already listening
+    http_socket: int  # a descriptor that is already listening
     grpc_address: str
     workers: int  # how many to wait for before saying that the server is ready
     options: GatewayOptions
-    secret: str = field(repr=False)
+    cluster: ClusterOptions

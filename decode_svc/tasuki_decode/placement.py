@@ -1,12 +1,33 @@
-"""Whether to compute a prompt here or to ask a prefill worker, from measured times."""
+"""Where a prompt's pages come from: computed here, pulled from their owner, or from prefill."""
 
-from tasuki.scheduling.sequence import Outlook
+from dataclasses import dataclass
+
+from tasuki.scheduling.sources import Outlook, Prefix, Source
+from tasuki.worker.links import Link
+from tasuki.worker.prefixes import Owned
 
 
-def prefers_remote(outlook: Outlook, handoff_s: float) -> bool:
-    """`handoff_s` is what a handoff has lately added to the prefill worker's own time."""
-    local_work_s = outlook.local_queue_s + outlook.compute_s
-    if local_work_s <= outlook.step_s:  # it fits in the slack of one step
+@dataclass(frozen=True)
+class Options:
+    own_id: str
+    prefill: Link | None
+    owned: Owned | None
+    always_split: bool
+
+    def choose(self, outlook: Outlook) -> Source | None:
+        owned = self.owned if self.owned and self.owned.saving_s(outlook) else None
+        prefix = owned.prefix if owned else Prefix(self.own_id, outlook.cached)
+        if self.prefill and (self.always_split or _prefers(self.prefill, outlook, prefix.tokens)):
+            return Source(self.prefill.status.peer, outlook.length, prefix)
+        return owned.pull_if_quicker(outlook) if owned else None
+
+
+def _prefers(prefill: Link, outlook: Outlook, known: int) -> bool:
+    """From measured times. Either worker can have the first `known` tokens without computing."""
+    compute_s = outlook.pace.seconds(known, outlook.length)
+    local_s = outlook.local_queue_s + compute_s
+    if local_s <= outlook.pace.step_s:  # it fits in the slack of one step
         return False
+    queue_s = outlook.remote_queue_s.get(prefill.status.peer, 0)
     # Here it would get only half of each step, since there are streams now or may be soon.
-    return outlook.remote_queue_s + outlook.compute_s + handoff_s < 2 * local_work_s
+    return queue_s + compute_s + prefill.fetch_s(outlook.length - known) < 2 * local_s

@@ -2,20 +2,23 @@
 
 import asyncio
 import time
+import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
 import grpc
 
 from tasuki.scheduling.events import Failed, Token
-from tasuki.scheduling.sequence import Source
 from tasuki.settings import Split
 from tasuki.wire.convert import FINISH_TO_WIRE, report_to_wire, request_from_wire
 from tasuki.wire.mailbox import Mailbox
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from tasuki.worker.prefixes import Owned
 from tasuki.worker.worker import News, Worker
-from tasuki_decode.placement import prefers_remote
+from tasuki_decode.placement import Options
 
 UPDATES_IN_A_MESSAGE = 8192  # about 1 MB at most
 
@@ -36,7 +39,7 @@ class DecodeService(DecodeServicer):
         try:
             async for commands in request_iterator:
                 for submission in commands.submissions:
-                    session.submit(submission)
+                    session.submit(submission, commands.gateway)
                 for id in commands.cancellations:
                     session.cancel(id)
         finally:
@@ -49,22 +52,30 @@ class Session:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._open: set[str] = set()
+        # A stream can come back on a new call while its old one is still being cleared away.
+        self._namespace = uuid.uuid4().hex
+        self._open: dict[str, tuple[str, bool]] = {}  # its key in `worker.open_requests`
         # If the gateway stops reading, keepalive ends the call long before this grows large.
         self._updates: Mailbox[pb.Update] = Mailbox()
 
-    def submit(self, submission: pb.Submission) -> None:
-        request, now = request_from_wire(submission.request), time.monotonic()
-        source = self._source(submission.prefill_worker, len(request.prompt))
-        self._open.add(request.id)
-        self._worker.start(
-            request.id, lambda it: it.add(request.id, request, now, source), self._relay
+    def submit(self, submission: pb.Submission, gateway: str) -> None:
+        worker, request, now = self._worker, request_from_wire(submission.request), time.monotonic()
+        options = Options(
+            own_id=worker.identity.id,
+            prefill=worker.links.up.get(submission.prefill_worker),
+            owned=Owned.reachable(worker, submission.prefix, len(request.prompt)),
+            always_split=worker.options.split is Split.ALWAYS,
         )
+        sourcing = options.choose if options.prefill or options.owned else None
+        self._open[request.id] = gateway, request.batch
+        worker.open_requests[gateway, request.batch] += 1
+        id, relay = self._namespace + request.id, partial(self._relay, request.id)
+        worker.start(id, lambda scheduler: scheduler.add(id, request, now, sourcing), relay)
 
     def cancel(self, id: str) -> None:
-        if id in self._open:
-            self._open.remove(id)
-            self._worker.cancel(id)
+        if key := self._open.pop(id, None):
+            self._worker.open_requests -= Counter([key])
+            self._worker.cancel(self._namespace + id)
 
     def cancel_all(self) -> None:
         for id in list(self._open):
@@ -75,22 +86,15 @@ class Session:
             updates = await self._updates.take(UPDATES_IN_A_MESSAGE)
             await context.write(pb.DecodeStep(updates=updates))
 
-    def _source(self, peer: str, prompt_tokens: int) -> Source | None:
-        link = self._worker.links.up.get(peer)
-        if link is None:
-            return None
-        forced = self._worker.options.split is Split.ALWAYS
-        return Source(peer, prompt_tokens, lambda it: forced or prefers_remote(it, link.overhead_s))
-
-    def _relay(self, news: News) -> None:
+    def _relay(self, id: str, news: News) -> None:
         match news:
-            case Token(id, token, finish, report):
+            case Token(_, token, finish, report):
                 wire_report = report_to_wire(report) if report else None
                 self._updates.add(
                     pb.Update(id=id, token=token, finish=FINISH_TO_WIRE[finish], report=wire_report)
                 )
                 if finish:
                     self.cancel(id)
-            case Failed(id, reason):
+            case Failed(_, reason):
                 self._updates.add(pb.Update(id=id, error=reason))
                 self.cancel(id)

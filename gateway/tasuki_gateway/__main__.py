@@ -2,4 +2,7 @@ from tasuki.child import run_child
 from tasuki.settings import GatewaySettings
 from tasuki_gateway.process import run_gateway
 
-run_child(GatewaySettings, run_gateway)
+main = run_gateway
+
+if __name__ == "__main__":
+    run_child(main, GatewaySettings)

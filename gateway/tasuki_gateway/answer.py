@@ -1,8 +1,9 @@
 """One request's answer, from a worker's updates to the pieces that a front sends."""
 
 import time
+from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import structlog
@@ -25,11 +26,13 @@ LONGEST_LABEL = 128
 class Arrival:
     id: str
     label: str | None  # the client's own id for the request, which only ever appears in logs
+    tenant: str
     time: float
 
     def log(self, event: str, **facts: Any) -> None:
         label = {"label": self.label[:LONGEST_LABEL]} if self.label else {}
-        log.info(event, request=self.id, **label, **facts)
+        tenant = {"tenant": self.tenant} if self.tenant else {}
+        log.info(event, request=self.id, **label, **tenant, **facts)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Timings:
     prefill_worker: str | None
     decode_worker: str
     transport: str | None
+    migrations: int
 
 
 @dataclass(frozen=True)
@@ -77,15 +81,17 @@ class Job:
 class Answer:
     """Text is written as tokens arrive, so a stop string ends the work however slow the client."""
 
-    def __init__(self, job: Job, worker: str, release: Callable[[], None]) -> None:
-        """`release` is called once, when the answer ends in any way."""
+    def __init__(self, job: Job) -> None:
         self.job = job
-        self._worker = worker
-        self._release = release
+        self.on_end: Callable[[], None] = lambda: None
+        self.losses = 0  # workers that have died or frozen under it
+        self._worker = ""
+        self._stop_work: Callable[[], object] = lambda: None
+        self._migrations = self._resumed = 0
         self._unsent: Mailbox[str] = Mailbox()
         self._outcome: Ending | ApiError | None = None
         self._report = PromptReport()
-        self._tokens = 0
+        self._tokens = array("i")
         self._ttft_ms = 0.0
 
     async def pieces(self) -> AsyncIterator[Piece]:
@@ -106,14 +112,29 @@ class Answer:
         assert pieces[-1].ending
         return "".join(piece.text for piece in pieces), pieces[-1].ending
 
+    def placed(self, worker: str, stop_work: Callable[[], object]) -> None:
+        self._worker, self._stop_work = worker, stop_work
+
+    def remainder(self) -> Request:
+        """What another worker needs to go on, with no gap and no repeat."""
+        asked, written = self.job.request, len(self._tokens)
+        prompt = (*asked.prompt, *self._tokens)
+        return replace(asked, prompt=prompt, max_tokens=asked.max_tokens - written, resumed=written)
+
+    def moved(self, worker: str) -> None:
+        self._migrations, self._resumed = self._migrations + 1, len(self._tokens)
+        self.job.arrival.log(
+            "moved", source=self._worker, target=worker, after_tokens=self._resumed
+        )
+
     def receive(self, update: pb.Update) -> None:
         if update.error:
             self.fail(ApiError(f"the worker could not go on: {update.error}"))
             return
         if not self._tokens:
             self._ttft_ms = (time.monotonic() - self.job.arrival.time) * 1000
-        self._tokens += 1
-        if update.HasField("report"):
+        self._tokens.append(update.token)
+        if update.HasField("report") and not self._resumed:  # or it is not of the client's prompt
             self._report = report_from_wire(update.report)
         finish, writer = FINISH_FROM_WIRE[update.finish], self.job.writer
         content = b"" if finish is Finish.STOP else self.job.token_bytes[update.token]
@@ -127,7 +148,7 @@ class Answer:
 
     def fail(self, error: ApiError) -> None:
         self._end(
-            error, finish=error.code or "error", why=str(error), completion_tokens=self._tokens
+            error, finish=error.code or "error", why=str(error), completion_tokens=len(self._tokens)
         )
 
     def close(self) -> None:
@@ -140,13 +161,16 @@ class Answer:
             return
         self._outcome = outcome
         self._unsent.add("")
-        self._release()
+        self._stop_work()
+        self.on_end()
         self.job.arrival.log("answered", **facts)
 
     def _ending(self, finish: Finish) -> Ending:
         report = self._report
-        usage = Usage(len(self.job.request.prompt), self._tokens, report.cached_tokens)
+        usage = Usage(len(self.job.request.prompt), len(self._tokens), report.cached_tokens)
         times = report.queue_ms, report.prefill_ms, report.transfer_ms, self._ttft_ms
         queue, prefill, transfer, ttft = (round(each, 2) for each in times)
         workers = report.prefill_worker, self._worker, report.transport
-        return Ending(finish, usage, Timings(queue, prefill, transfer, ttft, *workers))
+        return Ending(
+            finish, usage, Timings(queue, prefill, transfer, ttft, *workers, self._migrations)
+        )

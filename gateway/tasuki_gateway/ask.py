@@ -43,6 +43,12 @@ class Ask(SamplingChoices, kw_only=True):
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOPS)] = []
     ignore_eos: bool = False
+    priority: int = 0
+
+    @property
+    def batch(self) -> bool:
+        """As in vLLM, a greater number is served later."""
+        return self.priority > 0
 
     @property
     def stops(self) -> list[str]:

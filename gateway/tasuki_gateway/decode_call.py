@@ -1,17 +1,15 @@
 """The one long call to a decode worker, which carries all our requests to it."""
 
 import asyncio
-from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tasuki.wire.channels import Attachment, read_message
-from tasuki.wire.convert import request_to_wire
 from tasuki.wire.mailbox import Mailbox
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import DecodeStub
-from tasuki_gateway.answer import Answer, Job
-from tasuki_gateway.errors import Unavailable
+from tasuki_gateway.answer import Answer
+from tasuki_gateway.routing import Standing
 
 if TYPE_CHECKING:
     from tasuki.wire.v1.worker_pb2_grpc import DecodeAsyncStub
@@ -20,23 +18,19 @@ COMMANDS_IN_A_MESSAGE = 16  # prompts of a million tokens each would still fit
 
 
 class DecodeCall:
-    def __init__(self, worker: Attachment) -> None:
+    def __init__(self, worker: Attachment, standing: Standing, gateway: str) -> None:
         self._worker = worker
+        self._standing = standing
+        self._gateway = gateway
         self._commands: Mailbox[pb.Submission | str] = Mailbox()  # a bare id is a cancellation
-        self._prompts: dict[str, tuple[str | None, int]] = {}  # until their first token
         self.answers: dict[str, Answer] = {}
-        self.prompt_tokens: Counter[str | None] = Counter()  # of those, by prefill worker
 
-    def submit(self, job: Job, prefill_worker: str | None) -> Answer:
-        id = job.request.id
-        answer = self.answers[id] = Answer(
-            job, self._worker.identity.id, partial(self._release, id)
-        )
-        self._prompts[id] = prefill_worker, len(job.request.prompt)
-        self.prompt_tokens[prefill_worker] += len(job.request.prompt)
-        request = request_to_wire(job.request)
-        self._commands.add(pb.Submission(request=request, prefill_worker=prefill_worker))
-        return answer
+    def submit(self, answer: Answer, submission: pb.Submission) -> None:
+        id = submission.request.id
+        self.answers[id] = answer
+        self._standing.streams += not answer.job.request.batch
+        answer.placed(self._worker.identity.id, partial(self._cancel, id))
+        self._commands.add(submission)
 
     async def run(self) -> NoReturn:
         """Raises when the worker has gone. It never waits for a client."""
@@ -51,31 +45,27 @@ class DecodeCall:
                         self._deliver(update)
         finally:
             call.cancel()
-            for answer in list(self.answers.values()):
-                answer.fail(Unavailable("the worker stopped before the answer was complete"))
 
     def _deliver(self, update: pb.Update) -> None:
-        self._forget_prompt(update.id)
-        # An answer that the worker has ended needs no cancellation.
-        find = self.answers.pop if update.finish or update.error else self.answers.get
-        if answer := find(update.id, None):
+        if answer := self.answers.get(update.id):
+            if update.finish or update.error:  # so that it is not cancelled too
+                self._forget(update.id)
             answer.receive(update)
 
-    def _release(self, id: str) -> None:
-        self._forget_prompt(id)
-        if self.answers.pop(id, None):
+    def _cancel(self, id: str) -> None:
+        if id in self.answers:
+            self._forget(id)
             self._commands.add(id)
 
-    def _forget_prompt(self, id: str) -> None:
-        if id in self._prompts:
-            prefill_worker, tokens = self._prompts.pop(id)
-            self.prompt_tokens[prefill_worker] -= tokens
+    def _forget(self, id: str) -> None:
+        self._standing.streams -= not self.answers.pop(id).job.request.batch
 
     async def _send(self, call: Any) -> None:
         while True:
             commands = await self._commands.take(COMMANDS_IN_A_MESSAGE)
             await call.write(
                 pb.DecodeCommands(
+                    gateway=self._gateway,
                     submissions=[each for each in commands if not isinstance(each, str)],
                     cancellations=[each for each in commands if isinstance(each, str)],
                 )

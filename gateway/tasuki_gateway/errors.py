@@ -50,6 +50,12 @@ class UnknownModel(BadField):
     code = "model_not_found"
 
 
+class Unauthenticated(BadRequest):
+    http_status = 401
+    grpc_status = StatusCode.UNAUTHENTICATED
+    code = "invalid_api_key"
+
+
 class Overloaded(ApiError):
     http_status = 429
     grpc_status = StatusCode.RESOURCE_EXHAUSTED

@@ -1,130 +1,107 @@
-"""The workers that the gateway can reach now."""
+"""The workers that the gateway can reach now, by model."""
 
 import asyncio
-from collections.abc import Iterable
-from dataclasses import dataclass
+import gc
+import secrets
+from collections.abc import Callable
 from typing import Any
 
 import structlog
-from google.protobuf.message import Message
 
-from tasuki.settings import GatewayOptions, Role
-from tasuki.wire.channels import CALL_FAILURES, RETRY_S, Attachment, attach, describe_failure
-from tasuki.wire.convert import stated_fields
+from tasuki.errors import StartupError
+from tasuki.settings import ClusterOptions, GatewayOptions, Registration
+from tasuki.wire.channels import CALL_FAILURES, Attachment, attach, describe_failure
+from tasuki.wire.roster import Roster
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki_gateway.decode_call import DecodeCall
+from tasuki_gateway.member import Member
 from tasuki_gateway.served_model import ServedModel
+from tasuki_gateway.team import Team
 
 log = structlog.get_logger()
 
-STATUS_DEADLINE_S = 1.0
-LINKING_DEADLINE_S = 5.0
-
-
-@dataclass(eq=False)
-class Member:
-    address: str
-    worker: Attachment
-    decode: DecodeCall | None
-    serving: bool = False  # it has been introduced to its peers, and they to it
-
 
 class Fleet:
-    def __init__(self, secret: str, options: GatewayOptions) -> None:
-        self.model: ServedModel | None = None
-        self._secret = secret
+    def __init__(
+        self,
+        cluster: ClusterOptions,
+        options: GatewayOptions,
+        on_loss: Callable[[Team, Member], None],
+    ) -> None:
+        self.teams: dict[str, Team] = {}
+        self.refused: dict[str, str] = {}  # why each listed worker is not in use
+        self.roster = Roster(self._follow, lambda worker: self.refused.pop(worker.id, None))
+        self.unusable_model: str | None = None
+        self._id = secrets.token_hex(8)
+        self._cluster = cluster
         self._options = options
-        self._keepers: dict[str, asyncio.Task[None]] = {}
-        self._members: list[Member] = []
+        self._on_loss = on_loss
         self._changed = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
-
-    def serving(self, role: Role | None = None) -> list[Member]:
-        members = (member for member in self._members if member.serving)
-        return [member for member in members if role in (None, member.worker.identity.role)]
 
     async def changed(self) -> None:
         await self._changed.wait()
 
-    def set_addresses(self, addresses: Iterable[str], tasks: asyncio.TaskGroup) -> None:
-        wanted = set(addresses)
-        for address in self._keepers.keys() - wanted:
-            self._keepers.pop(address).cancel()
-        for address in wanted - self._keepers.keys():
-            self._keepers[address] = tasks.create_task(self._keep(address))
-
     async def statuses(self) -> list[dict[str, Any]]:
-        members = sorted(self.serving(), key=lambda member: member.worker.identity.id)
-        answers = await asyncio.gather(*map(_status, members), return_exceptions=True)
-        return [status for status in answers if isinstance(status, dict)]
+        members = [member for team in self.teams.values() for member in team.members.values()]
+        answers = await asyncio.gather(*(each.status() for each in members), return_exceptions=True)
+        return sorted((each for each in answers if isinstance(each, dict)), key=lambda w: w["id"])
 
-    async def _keep(self, address: str) -> None:
-        while True:
-            worker = None
-            try:
-                async with attach(address, self._secret) as worker:
-                    await self._follow(address, worker)
-            except* CALL_FAILURES as errors:
-                if worker:
-                    log.warning("lost", worker=worker.identity.id, why=describe_failure(errors))
-            await asyncio.sleep(RETRY_S)
-
-    async def _follow(self, address: str, worker: Attachment) -> None:
-        """For as long as the worker lives."""
-        decode = DecodeCall(worker) if worker.identity.role == Role.DECODE else None
-        member = Member(address, worker, decode)
-        self._members.append(member)
+    async def _follow(self, listed: Registration) -> None:
         try:
-            async with self._one_at_a_time:
-                if decode and not self.model:
-                    self.model = await self._learn_model(worker)
-                await self._introduce_all()
-            member.serving = True
-            self._announce()
-            await (decode.run() if decode else worker.lost())
-        finally:
-            self._members.remove(member)
-            self._announce()
+            async with attach(listed, self._cluster) as worker:
+                member = Member(worker, self._id)
+                await member.next_load()
+                async with self._one_at_a_time:
+                    team = await self._team_for(worker)
+                    team.add(member)
+                self.refused.pop(listed.id, None)
+                await self._serve(team, member)
+        except* (*CALL_FAILURES, StartupError) as errors:
+            why = describe_failure(errors)
+            if listed.id not in self.refused:
+                log.warning("worker not in use", worker=listed.id, address=listed.address, why=why)
+            self.refused[listed.id] = why
 
-    async def _learn_model(self, worker: Attachment) -> ServedModel:
-        connection = worker.connection
+    async def _team_for(self, worker: Attachment) -> Team:
+        """A model's name passes to other weights only once no worker has the old ones."""
+        identity, connection = worker.identity, worker.connection
+        name = identity.model_names[0]
+        if team := self.teams.get(name):
+            if not (mismatch := team.mismatch(identity)):
+                return team
+            if team.members:
+                raise StartupError(mismatch)
         description = await connection.worker.Describe(pb.Nothing(), metadata=connection.metadata)
-        context = worker.identity.max_model_len
-        model = await asyncio.to_thread(ServedModel, description, context, self._options)
-        log.info("model", name=model.names[0], max_model_len=context, **model.sampling_defaults)
-        return model
+        try:
+            model = await asyncio.to_thread(ServedModel, description, identity, self._options)
+        except StartupError as error:
+            self.unusable_model = str(error)
+            self._announce()
+            raise
+        log.info("model", name=name, max_model_len=model.context, **model.sampling_defaults)
+        gc.freeze()  # or a full collection would walk the vocabulary in the middle of a stream
+        team = self.teams[name] = Team(model, identity, self._options)
+        return team
 
-    async def _introduce_all(self) -> None:
-        # A worker that leaves meanwhile is no matter: it is introduced again when it is back.
-        await asyncio.gather(*map(self._introduce, self._members), return_exceptions=True)
-
-    async def _introduce(self, member: Member) -> None:
-        """A worker's peers are those of the other role."""
-        role, connection = member.worker.identity.role, member.worker.connection
-        others = (other for other in self._members if other.worker.identity.role != role)
-        peers = pb.Peers(addresses={other.worker.identity.id: other.address for other in others})
-        await connection.worker.SetPeers(
-            peers, metadata=connection.metadata, timeout=LINKING_DEADLINE_S
-        )
+    async def _serve(self, team: Team, member: Member) -> None:
+        """For as long as the worker lives."""
+        log.info("worker joined", worker=member.identity.id)
+        self._announce()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                if member.decode:
+                    tasks.create_task(member.decode.run())
+                while True:
+                    await member.next_load()
+                    team.note_load()
+                    if member.load.draining:
+                        team.review()
+                        self._announce()
+        finally:
+            team.remove(member)
+            self._on_loss(team, member)
+            self._announce()
 
     def _announce(self) -> None:
         self._changed.set()
         self._changed.clear()
-
-
-async def _status(member: Member) -> dict[str, Any]:
-    connection, identity = member.worker.connection, member.worker.identity
-    status = await connection.worker.GetStatus(
-        pb.Nothing(), metadata=connection.metadata, timeout=STATUS_DEADLINE_S
-    )
-    shown = "id", "role", "pid", "device", "kernels", "page_size", "page_bytes"
-    links = {"links": [_fields(link) for link in status.links]}
-    return {name: getattr(identity, name) for name in shown} | _fields(status) | links
-
-
-def _fields(message: Message) -> dict[str, Any]:
-    """Every field, with None for an optional one that is unset."""
-    fields = message.DESCRIPTOR.fields
-    return {f.name: None if f.has_presence else f.default_value for f in fields} | stated_fields(
-        message
-    )

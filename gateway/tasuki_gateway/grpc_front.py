@@ -1,7 +1,7 @@
 """The public gRPC service, with health and reflection."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -9,14 +9,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tasuki.errors import StartupError
-from tasuki.wire.channels import TOLERATE_PINGS
+from tasuki.settings import Tls
+from tasuki.wire.channels import TOLERATE_PINGS, Guard, listen
 from tasuki.wire.convert import FINISH_TO_WIRE, stated_fields
 from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_GenerationServicer_to_server
 from tasuki_gateway.answer import Answer, Ending
 from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
-from tasuki_gateway.errors import ApiError, BadField
+from tasuki_gateway.errors import ApiError, BadField, Unauthenticated
 from tasuki_gateway.gateway import Gateway, arrive
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
@@ -24,19 +24,19 @@ LARGEST_REQUEST = 16 << 20
 
 
 class GrpcFront:
-    def __init__(self, gateway: Gateway, address: str) -> None:
+    def __init__(self, gateway: Gateway, address: str, tls: Tls | None) -> None:
         self._gateway = gateway
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", LARGEST_REQUEST)]
-        self.server = grpc.aio.server(options=[*TOLERATE_PINGS, *options])
+        guard = Guard(
+            self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"
+        )
+        self.server = grpc.aio.server(interceptors=[guard], options=[*TOLERATE_PINGS, *options])
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(gateway), self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(services, self.server)
-        try:
-            port = self.server.add_insecure_port(address)
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address}: choose another --grpc-port") from None
+        port = listen(self.server, address, tls)
         self.address = f"{address.rpartition(':')[0]}:{port}"
 
     async def update_health(self) -> None:
@@ -44,6 +44,12 @@ class GrpcFront:
         state = states.SERVING if self._gateway.healthy else states.NOT_SERVING
         for service in ("", SERVICE):
             await self._health.set(service, state)
+
+    def _admits(self, method: str, metadata: dict[str, Any]) -> bool:
+        with suppress(Unauthenticated):
+            self._gateway.keys.tenant(metadata)
+            return True
+        return method.startswith(f"/{health.SERVICE_NAME}/")
 
 
 class GenerationService(GenerationServicer):
@@ -64,13 +70,14 @@ class GenerationService(GenerationServicer):
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
         async with _translating_errors(context):
-            model = self._gateway.model
-        models = [pb.Model(id=name, max_model_len=model.context) for name in model.names]
+            served = self._gateway.models()
+        models = [pb.Model(id=name, max_model_len=model.context) for name, model in served.items()]
         return pb.ListModelsResponse(models=models)
 
     @asynccontextmanager
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
-        arrival = arrive(dict(context.invocation_metadata()).get("x-request-id"))
+        metadata = dict(context.invocation_metadata())
+        arrival = arrive(metadata.get("x-request-id"), self._gateway.keys.tenant(metadata))
         async with _translating_errors(context):
             try:
                 answer = await self._gateway.start(arrival, _read_ask(request))

@@ -1,40 +1,86 @@
-"""The gateway's process: both fronts, over the workers that the launcher names."""
+"""The gateway's process: both fronts, over the workers that Redis or the launcher lists."""
 
 import asyncio
-import gc
 import resource
 import socket
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
 
 import structlog
 import uvicorn
 
-from tasuki.child import Parent, Started
-from tasuki.settings import GatewaySettings
-from tasuki_gateway.fleet import Fleet
+from tasuki import addresses
+from tasuki.child import Lifetime, Started, until_stopped
+from tasuki.errors import StartupError
+from tasuki.settings import GatewayOptions, GatewaySettings
+from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.grpc_front import GrpcFront
 from tasuki_gateway.http.app import make_app
+from tasuki_gateway.served_model import sampling_defaults
+
+log = structlog.get_logger()
 
 # Longer than clients' pools keep a connection, so that we never close one as it is being reused.
 IDLE_CONNECTION_S = 120
-SHUTDOWN_S = 1
+LAST_WORDS_S = 1.0  # for the events that end open streams to be sent
 
 
-async def run_gateway(settings: GatewaySettings, parent: Parent) -> None:
+class HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are for the whole process, which has two fronts to drain."""
+        yield
+
+
+async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     structlog.contextvars.bind_contextvars(process="gateway")
     # Each client takes a descriptor, and the usual soft limit is only 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    fleet = Fleet(settings.secret, settings.options)
-    gateway = Gateway(fleet)
-    grpc_front = GrpcFront(gateway, settings.grpc_address)
+    options = settings.options
+    sampling_defaults(pb.ModelDescription(), options)  # refuses the operator's, if they are bad
+    gateway = Gateway(settings.cluster, options)
+    roster, listener = gateway.fleet.roster, socket.socket(fileno=settings.http_socket)
+    http, grpc_front = (
+        _http_server(gateway, options),
+        GrpcFront(gateway, settings.grpc_address, options.tls),
+    )
     await grpc_front.update_health()
     await grpc_front.server.start()
+    log.info("listening", http=addresses.join(*listener.getsockname()[:2]), grpc=grpc_front.address)
+
+    async def drain() -> None:
+        log.info("draining")
+        gateway.draining = http.should_exit = True
+        await grpc_front.update_health()
+        await gateway.drain(settings.cluster.drain_timeout)
+
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(http.serve([listener]))
+        tasks.create_task(roster.run())
+        tasks.create_task(lifetime.watch_workers(partial(roster.update, "launcher")))
+        if gateway.directory:
+            tasks.create_task(gateway.directory.watch(partial(roster.update, "redis")))
+        tasks.create_task(_keep_health(gateway, grpc_front))
+        if settings.workers:
+            tasks.create_task(
+                _report_ready(gateway, settings.workers, grpc_front.address, lifetime)
+            )
+        await until_stopped(drain)
+        gateway.end_answers()
+        http.should_exit = True
+        stopping = tasks.create_task(grpc_front.server.stop(LAST_WORDS_S))
+        await asyncio.wait([serving, stopping], timeout=LAST_WORDS_S)
+        lifetime.exit()
+
+
+def _http_server(gateway: Gateway, options: GatewayOptions) -> HttpServer:
     config = uvicorn.Config(
-        make_app(gateway, settings.options),
+        make_app(gateway, options),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -42,26 +88,26 @@ async def run_gateway(settings: GatewaySettings, parent: Parent) -> None:
         log_config=None,
         access_log=False,
         timeout_keep_alive=IDLE_CONNECTION_S,
-        timeout_graceful_shutdown=SHUTDOWN_S,
+        ssl_certfile=options.tls.certificate if options.tls else None,
+        ssl_keyfile=options.tls.key if options.tls else None,
     )
+    return HttpServer(config)
 
-    async def follow_launcher() -> NoReturn:
-        while True:
-            fleet.set_addresses(await parent.receive(list[str]), tasks)
 
-    async def keep_health() -> NoReturn:
-        while True:
-            await grpc_front.update_health()
-            await fleet.changed()
+async def _keep_health(gateway: Gateway, grpc_front: GrpcFront) -> NoReturn:
+    while True:
+        await grpc_front.update_health()
+        await gateway.fleet.changed()
 
-    async def report_ready() -> None:
-        while len(fleet.serving()) < settings.workers:
-            await fleet.changed()
-        gc.freeze()  # or a full collection would walk the vocabulary in the middle of a stream
-        parent.report(Started(grpc_front.address, await gateway.status()))
 
-    async with asyncio.TaskGroup() as tasks:
-        for duty in (follow_launcher, keep_health, report_ready):
-            tasks.create_task(duty())
-        # On SIGTERM this stops serving, and then ends the process with that signal.
-        await uvicorn.Server(config).serve([socket.socket(fileno=settings.http_socket)])
+async def _report_ready(gateway: Gateway, workers: int, address: str, lifetime: Lifetime) -> None:
+    """Once the launcher's workers have all joined, and have tried their links to each other."""
+
+    def complete(status: dict[str, Any]) -> bool:
+        return sum(len(worker["links"]) >= workers - 1 for worker in status["workers"]) >= workers
+
+    while not complete(status := await gateway.status()):
+        if gateway.fleet.unusable_model:
+            raise StartupError(gateway.fleet.unusable_model)
+        await asyncio.sleep(0.02)
+    lifetime.report(Started(address, status=status))

@@ -21,7 +21,7 @@ from tasuki_gateway.ask import (
     message_text,
     parse,
 )
-from tasuki_gateway.errors import BadField, ContextExceeded, UnknownModel
+from tasuki_gateway.errors import BadField, ContextExceeded
 from tasuki_gateway.text.chat import ChatTemplate, Turn
 from tasuki_gateway.text.vocabulary import Numbers, Vocabulary
 from tasuki_gateway.text.writer import TextWriter
@@ -32,12 +32,12 @@ TURN_CHARACTERS = 50  # what a turn costs to render, beside its content
 
 class ServedModel:
     def __init__(
-        self, description: pb.ModelDescription, context: int, options: GatewayOptions
+        self, description: pb.ModelDescription, worker: pb.Identity, options: GatewayOptions
     ) -> None:
-        self.names = options.served_model_names or (description.name,)
-        self.context = context
+        self.names = tuple(worker.model_names)
+        self.context = worker.max_model_len
         self.loaded = int(time.time())
-        self.sampling_defaults = _sampling_defaults(description, options)
+        self.sampling_defaults = sampling_defaults(description, options)
         special = dict(description.special_tokens)
         self._bos, eos = special.get("bos_token"), set[int | None](description.eos_tokens)
         self._tokenizer = self.template = None
@@ -49,12 +49,7 @@ class ServedModel:
             self.template = ChatTemplate(description.chat_template, special)
         self._eos = frozenset(token for token in eos if token is not None)
 
-    def check_name(self, name: str) -> str:
-        if name and name not in self.names:
-            raise UnknownModel("model", f"there is no such model here; use {self.names[0]}")
-        return name or self.names[0]
-
-    async def make_request(self, id: str, ask: ChatAsk | CompletionAsk) -> Request:
+    async def make_request(self, id: str, ask: ChatAsk | CompletionAsk, tenant: str) -> Request:
         param = "messages" if isinstance(ask, ChatAsk) else "prompt"
         prompt = await (self._chat_tokens(ask) if isinstance(ask, ChatAsk) else self._tokens(ask))
         if not prompt:
@@ -70,6 +65,8 @@ class ServedModel:
             max_tokens=min(ask.max_tokens or room, room),
             sampling=self._sampling(ask),
             stop_tokens=frozenset() if ask.ignore_eos else self._eos,
+            tenant=tenant,
+            batch=ask.batch,
         )
 
     def make_writer(self, ask: Ask, request: Request) -> TextWriter:
@@ -124,7 +121,7 @@ class ServedModel:
         return Sampling(**chosen, seed=(seed + 2**63) % 2**64 - 2**63)
 
 
-def _sampling_defaults(description: pb.ModelDescription, options: GatewayOptions) -> dict[str, Any]:
+def sampling_defaults(description: pb.ModelDescription, options: GatewayOptions) -> dict[str, Any]:
     """The operator's, then the model's, then neutral ones."""
     known = SamplingChoices.__struct_fields__
     defaults = {name: value for name, value in asdict(Sampling()).items() if name in known}

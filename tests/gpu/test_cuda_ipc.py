@@ -13,11 +13,11 @@ from structlog.testing import capture_logs
 
 from tasuki.kernels.cuda import ipc
 from tasuki.kernels.pages import PageMemory
-from tasuki.settings import TransportChoice
-from tasuki.transfer.cuda_ipc import CudaIpcTransport, consecutive
-from tasuki.transfer.interface import Copier, Unusable
+from tasuki.settings import ClusterOptions, TransportChoice
+from tasuki.transfer.choice import Transports
+from tasuki.transfer.cuda_ipc import CudaIpcTransport
+from tasuki.transfer.interface import Copier, Unusable, consecutive
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki.worker.links import LinkEnd, Links
 
 pytestmark = pytest.mark.hostonly
 
@@ -79,7 +79,7 @@ def worker(name):
     )
     handle = ipc.Context(block.device).export(block)
     identity = pb.Identity(id=name, gpu_pages=pb.GpuHandle(**asdict(handle)))
-    return identity, PageMemory(block[: 8 * 64].view(8, 64), handle=handle)
+    return identity, PageMemory(block, block[: 8 * 64].view(8, 64), handle=handle)
 
 
 async def test_pages_have_arrived_when_a_pull_returns(host_driver):
@@ -113,10 +113,14 @@ async def test_falling_back_is_logged_and_shown_with_its_reason(host_driver):
     (peer, _), (_, ours) = worker("peer"), worker("us")
     host_driver.opening = driver.CUresult.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED
     off_the_host = replace(ours, pages=ours.pages.to("meta"))
-    end, status = LinkEnd(b"", off_the_host, Copier(), TransportChoice.AUTO, ""), pb.LinkStatus()
+
+    def transports(choice):
+        return Transports("us", off_the_host, choice, ClusterOptions(), loopback_only=True)
+
     with capture_logs() as logs:
-        await Links(end)._open_transport("127.0.0.1:1", peer, status).close()
-    assert status.transport == "grpc" and "PEER_ACCESS_UNSUPPORTED" in status.reason
-    assert (logs[0]["log_level"], logs[0]["why"]) == ("warning", status.reason)
+        chosen = await transports(TransportChoice.AUTO).open("127.0.0.1:1", peer)
+    await chosen.transport.close()
+    assert chosen.name == "grpc" and "PEER_ACCESS_UNSUPPORTED" in chosen.why
+    assert (logs[0]["log_level"], logs[0]["why"]) == ("warning", chosen.why)
     with pytest.raises(Unusable, match="PEER_ACCESS_UNSUPPORTED"):
-        Links(replace(end, choice=TransportChoice.CUDA_IPC))._open_transport("", peer, status)
+        await transports(TransportChoice.CUDA_IPC).open("", peer)

@@ -10,7 +10,8 @@ from tasuki.engine.runner import Runner
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.scheduler import Limits, Scheduler
+from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.steps import Limits
 from tests.support.devices import needs_gpu, padded_kernels, triton_kernels
 from tests.support.engines import GREEDY, BareModel
 from tests.support.oracle import random_tokens

@@ -75,16 +75,16 @@ async def main(settings, parent):
     parent.report(Started(str(os.getpid()), status={"lender": settings}))
     await asyncio.Event().wait()
 
-run_child(str, main)
+run_child(main, str)
 """
 
 
 async def test_a_borrower_runs_only_while_its_lender_does(tmp_path, monkeypatch):
     (tmp_path / "sleeper.py").write_text(CHILD)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
-    lender = Supervised("lender", "sleeper", str, (), lambda: None)
+    lender = Supervised("lender", "sleeper", str, lambda: None)
     borrower = Supervised(
-        "borrower", "sleeper", lambda: lender.started.address, (), lambda: None, lender
+        "borrower", "sleeper", lambda: lender.started.address, lambda: None, needs=lender
     )
 
     async def pids(after=None):

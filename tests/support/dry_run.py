@@ -73,7 +73,7 @@ def launch_steps(config, gpu):
 
     def sequence(length):
         request = Request("", (1,) * length, 9, Sampling(0.7, 0.9, 40, 0.1, 1.1, 0.1, 0.1))
-        return Sequence("", request, 0, 0, [], pages=list(range(length // 128 + 1)))
+        return Sequence("", request, 0, [], pages=list(range(length // 128 + 1)))
 
     streams, long = [sequence(n) for n in (5, 200, 333)], sequence(2000)
     runner.launch((long.plan_to(700),))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+from unittest import mock
 
 import torch
 
@@ -18,7 +19,15 @@ from tasuki.model.spec import read_spec
 from tasuki.model.weights import attention_shape, load_decoder
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.sequence import Sequence
-from tasuki.settings import EngineOptions, Placement, Role, Seat, Split, WorkerSettings
+from tasuki.settings import (
+    ClusterOptions,
+    EngineOptions,
+    HostShare,
+    Placement,
+    Role,
+    Split,
+    WorkerSettings,
+)
 from tasuki.wire.channels import Connection
 from tasuki.wire.convert import request_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
@@ -27,14 +36,9 @@ from tasuki.worker.process import start_worker
 from tasuki_decode.service import add_decode_service
 from tasuki_prefill.service import add_prefill_service
 
-SECRET = "test-secret"
+CLUSTER = ClusterOptions(secret="test-secret")
 GREEDY = Sampling(temperature=0)
 ROLES = {Role.PREFILL: add_prefill_service, Role.DECODE: add_decode_service}
-
-
-def seats(workers=1, cores=2):
-    files = host.anonymous_file("cores"), host.anonymous_file("weights")
-    return [Seat(number, workers, cores, 8 << 30, *files) for number in range(workers)]
 
 
 def reference_kernels(shape, dtype=torch.float32):
@@ -42,13 +46,13 @@ def reference_kernels(shape, dtype=torch.float32):
     return TensorKernels(shape, dtype, 16, reference.OPERATIONS, stream, graphs=False)
 
 
-def cpu_kernels(shape, seat=None):
+def cpu_kernels(shape, board=None):
     # Not at the top: the GPU tests must run on a machine without numba.
     from tasuki.kernels.cpu.cores import CoreBoard
     from tasuki.kernels.cpu.kernels import CpuKernels
 
-    seat = seat or seats()[0]
-    return CpuKernels(shape, CoreBoard(seat, Role.DECODE), seat.weights_file, b"weights")
+    board = board or CoreBoard(host.anonymous_file("test"), Role.DECODE, cores=2)
+    return CpuKernels(shape, board, weights_id=os.urandom(16))
 
 
 class BareModel:
@@ -69,7 +73,7 @@ class BareModel:
 
     def sequence(self, tokens):
         pages = list(itertools.islice(self._free, -(-len(tokens) // 16)))
-        return Sequence("", Request("", tuple(tokens), 1), 0, 0, [], pages=pages)
+        return Sequence("", Request("", tuple(tokens), 1), 0, [], pages=pages)
 
     def run(self, *chunks):
         return self.model.forward(make_batch(chunks, 16, {})).clone()
@@ -88,7 +92,7 @@ class Cluster:
         self.workers = workers
         self.addresses = addresses
         self.decode, self.prefill = workers[Role.DECODE], workers.get(Role.PREFILL)
-        self.connection = Connection(addresses[Role.DECODE], SECRET)
+        self.connection = Connection(addresses[Role.DECODE], CLUSTER)
         self._ids = map(str, itertools.count())
 
     @property
@@ -129,28 +133,39 @@ async def until(condition):
             await asyncio.sleep(0.002)
 
 
+async def cancel(task):
+    task.cancel()
+    await asyncio.wait([task])
+
+
 @contextlib.asynccontextmanager
 async def cluster(folder, combined=False, prefill_folder=None, **options):
     """On the way out, it checks that every page has come back."""
     roles = [Role.DECODE] if combined else list(Role)
     options = EngineOptions(**{"split": Split.ALWAYS, "kv_cache_size": 4 << 20} | options)
-    workers, addresses, places = {}, {}, seats(len(roles))
+    workers, listed = {}, {}
     async with contextlib.AsyncExitStack() as stack:
-        for role, seat in zip(roles, places, strict=True):
-            source = folder
-            if role is Role.PREFILL and prefill_folder:
-                source, seat = prefill_folder, seats()[0]
+        # A seat on the host's board of cores lasts as long as its process, and ours has many tests.
+        shared_file, own = host.shared_file, os.urandom(4).hex()
+        stack.enter_context(mock.patch.object(host, "shared_file", lambda x: shared_file(x + own)))
+        for role in roles:
+            source = str(prefill_folder if role is Role.PREFILL and prefill_folder else folder)
+            share = HostShare(len(roles), 8 << 30)
             settings = WorkerSettings(
-                role, role, "tiny", str(source), seat, Placement(), options, SECRET
+                role, role, ("tiny",), source, share, Placement(), options, CLUSTER
             )
-            workers[role], server, addresses[role] = await start_worker(settings, ROLES[role])
+            listening = await start_worker(settings, ROLES[role])
+            workers[role], listed[role] = listening.worker, listening.registration
             stack.callback(os.close, workers[role].memory.file)
-            stack.callback(asyncio.create_task(workers[role].run()).cancel)
-            stack.push_async_callback(server.stop, None)
-        for role, worker in workers.items():
-            peers = {workers[peer].identity.id: addresses[peer] for peer in roles if peer != role}
-            await worker.links.set_peers(peers)
-            stack.push_async_callback(worker.links.set_peers, {})
+            stack.push_async_callback(listening.server.stop, None)
+        for worker in workers.values():
+            stack.push_async_callback(cancel, asyncio.create_task(worker.run()))
+            worker.links.roster.update("test", listed.values())
+        if not prefill_folder:
+            await until(
+                lambda: all(len(each.links.up) == len(roles) - 1 for each in workers.values())
+            )
+        addresses = {role: each.address for role, each in listed.items()}
         running = Cluster(workers, addresses)
         async with running.connection.channel, asyncio.timeout(120):
             yield running

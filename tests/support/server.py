@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -27,9 +28,9 @@ def wait_for(condition, seconds=30):
     return result
 
 
-def refusal(*arguments, **options):
-    """The one line with which `serve` declines to start."""
-    command = [*TASUKI, "serve", *FREE_PORTS, *map(str, arguments)]
+def refusal(*arguments, command=("serve", *FREE_PORTS), **options):
+    """The one line with which a command declines to start."""
+    command = [*TASUKI, *command, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     lines = [line for line in result.stderr.splitlines() if not line.startswith("{")]
     assert (result.returncode, result.stdout, len(lines)) == (1, "", 1), result.stderr
@@ -37,39 +38,37 @@ def refusal(*arguments, **options):
     return lines[0]
 
 
-class Server:
+class Process:
+    """One `tasuki` command, with its output kept."""
+
     def __init__(self, *arguments, program=TASUKI, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._log = (Path(self._folder.name, name) for name in ("out", "log"))
-        command = [*program, "serve", *FREE_PORTS, *map(str, arguments)]
         with self._out.open("w") as out, self._log.open("w") as log:
+            command = [*program, *map(str, arguments)]
             self.process = subprocess.Popen(command, stdout=out, stderr=log, **options)
+
+    def wait_until(self, condition):
         try:
-            wait_for(lambda: "\ncurl " in self.summary or self.process.poll() is not None, 180)
+            result = wait_for(lambda: condition() or self.process.poll() is not None, 180)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.process.kill()
             raise
-        self.url = re.search(r"http +(\S+)", self.summary)[1]
-        self.grpc_address = re.search(r"grpc +(\S+)", self.summary)[1]
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
-        self.model = self.openai.models.list().data[0].id
+        return result
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, failure, *_):
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.send_signal(signal.SIGINT)
         try:
-            if not failure and self.process.poll() is None:
-                self.settle()
-        finally:
-            self.process.terminate()
-            self.process.wait(30)
-            self.openai.close()
-            log = self.log
-            self._folder.cleanup()
-            print(log[-4000:])  # pytest shows it beside a failure
-        assert "Traceback" not in log
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            return self.log + "Traceback: it ignored SIGINT"
+        log = self.log
+        self._folder.cleanup()
+        return log
 
     @property
     def summary(self):
@@ -86,12 +85,20 @@ class Server:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+
+class Client:
+    def __init__(self, url, key="unused", tls=None):
+        self.url = url
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._tls = tls
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+
     def call(self, route, body=None, headers=None):
         """Status, headers and text. A body that is not bytes is sent as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, headers or {})
+        request = urllib.request.Request(self.url + route, data, self._headers | (headers or {}))
         try:
-            response = urllib.request.urlopen(request, timeout=120)
+            response = urllib.request.urlopen(request, timeout=120, context=self._tls)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -132,3 +139,25 @@ class Server:
         """Waits until no worker has a request or a page in use."""
         busy = ("running", "waiting", "pages_in_use")
         wait_for(lambda: (all_ := self.workers()) and not any(w[x] for w in all_ for x in busy))
+
+
+class Server(Process, Client):
+    def __init__(self, *arguments, key="unused", tls=None, **options):
+        Process.__init__(self, "serve", *FREE_PORTS, *arguments, **options)
+        self.wait_until(lambda: "\ncurl " in self.summary)
+        Client.__init__(self, re.search(r"http +(\S+)", self.summary)[1], key, tls)
+        self.grpc_address = re.search(r"grpc +(\S+)", self.summary)[1]
+        self.model = self.json("/v1/models")["data"][0]["id"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        try:
+            if not failure and self.process.poll() is None:
+                self.settle()
+        finally:
+            self.openai.close()
+            log = self.stop()
+            print(log[-4000:])  # pytest shows it beside a failure
+        assert "Traceback" not in log

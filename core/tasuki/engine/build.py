@@ -22,8 +22,9 @@ from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.names import cache_identity
 from tasuki.scheduling.pace import Pace, added_time
-from tasuki.scheduling.scheduler import Limits, Scheduler
+from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sequence import Sequence
+from tasuki.scheduling.steps import Limits
 from tasuki.settings import KernelChoice, Loan, Role, WorkerSettings
 
 
@@ -88,7 +89,7 @@ def _load(
     capacity: Capacity,
 ) -> tuple[Decoder, CachePlan]:
     """A GPU says when the weights do not fit, and what is left. The host would only kill us."""
-    seat, options, decoder = settings.seat, settings.options, None
+    host, options, decoder = settings.host, settings.options, None
     if kernels.device.type == "cuda":
         decoder = load_decoder(spec, weights, kernels)
         working = devices.gpu_working_memory(spec, capacity, weights.dtype)
@@ -99,7 +100,7 @@ def _load(
         size = sum(map(kernels.placed_bytes, stored_matrices(spec, weights).values()))
         shared = kernels.device.type == "cpu" and options.kernels is KernelChoice.AUTO
         allowance = host_allowance(
-            seat.memory, size * (1 if shared else seat.workers), seat.workers
+            host.memory, size * (1 if shared else host.workers), host.workers
         )
     context = options.max_model_len or spec.context_length
     if settings.role is Role.PREFILL:  # a prompt that is too long for it is computed by decode
@@ -112,7 +113,7 @@ def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) ->
     """Touches all the code and weights, and takes the first measure of the pace."""
 
     def time_step(tokens: int) -> float:
-        sequence = Sequence("", Request("", (0,) * tokens, 1), 0, 0, [])
+        sequence = Sequence("", Request("", (0,) * tokens, 1), 0, [])
         sequence.pages = list(range(cache.pages_for(tokens)))
         began = time.monotonic()
         runner.launch((sequence.plan_to(tokens),)).read()

@@ -7,6 +7,7 @@ import structlog
 import torch
 from torch import Tensor
 
+from tasuki import host
 from tasuki.errors import StartupError
 from tasuki.kernels import reference
 from tasuki.kernels.cuda import ipc
@@ -50,9 +51,9 @@ def choose_kernels(
     weights_id: bytes,
 ) -> Kernels:
     """Each compiler is imported only by a worker that needs it."""
-    seat, options, shape = settings.seat, settings.options, attention_shape(spec)
+    options, shape = settings.options, attention_shape(spec)
     on_host, on_gpu = device.type == "cpu", device.type == "cuda"
-    torch.set_num_threads(max(1, seat.cores // seat.workers))
+    torch.set_num_threads(max(1, host.usable_cores() // settings.host.workers))
     if on_host and options.kernels is KernelChoice.AUTO:
         from tasuki.kernels.cpu.cores import CoreBoard
         from tasuki.kernels.cpu.kernels import CpuKernels
@@ -60,7 +61,7 @@ def choose_kernels(
         if options.block_size not in (None, CpuKernels.page_size):
             raise StartupError(f"the CPU kernels need --block-size {CpuKernels.page_size}")
         torch.set_num_threads(1)  # the cores belong to our own threads
-        return CpuKernels(shape, CoreBoard(seat, settings.role), seat.weights_file, weights_id)
+        return CpuKernels(shape, CoreBoard.of_this_host(settings.role), weights_id)
 
     stream = CudaStream(device) if on_gpu else PlainStream(device)
     dtype = torch.float32 if on_host else dtype

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from tasuki.engine.runner import Runner
 from tasuki.kernels.interface import Sampled
 from tasuki.scheduling.events import Event
-from tasuki.scheduling.scheduler import Plan, Scheduler
+from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.steps import Plan
 
 Command: TypeAlias = Callable[[Scheduler], None]
 Outbox: TypeAlias = Callable[[list[Event]], object]
@@ -31,6 +32,7 @@ class Engine:
         self._running: Step | None = None
         self._last_ended = 0.0
         self.load = scheduler.load()  # a snapshot, which any thread may read
+        self.busy_since: float | None = None  # for the watchdog
 
     def submit(self, command: Command) -> None:
         """From any thread. The command runs before the next step is planned."""
@@ -42,7 +44,9 @@ class Engine:
     def run(self, outbox: Outbox) -> None:
         busy = False
         while self._obey(wait=not busy):
+            self.busy_since = time.monotonic()
             busy = self.step(outbox)
+            self.busy_since = None
 
     def step(self, outbox: Outbox) -> bool:
         """False if there was nothing to do.

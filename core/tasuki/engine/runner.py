@@ -4,8 +4,9 @@ import numpy as np
 
 from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled
 from tasuki.model.penalties import History, penalise
-from tasuki.scheduling.scheduler import Plan
+from tasuki.request import Request
 from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.scheduling.steps import Plan
 
 
 class Runner:
@@ -21,7 +22,7 @@ class Runner:
         logits = self._model.forward(make_batch(plan, self._page_size, carried))
         sampling = [chunk for chunk in plan if chunk.samples]
         histories = [
-            History(row, s.request.sampling, s.tokens, len(s.request.prompt), carried.get(s))
+            History(row, s.request.sampling, s.tokens, _asked(s.request), carried.get(s))
             for row, s in enumerate(chunk.sequence for chunk in sampling)
             if s.request.sampling.penalised
         ]
@@ -34,6 +35,10 @@ class Runner:
 
     def rest(self) -> None:
         self._model.rest()
+
+
+def _asked(request: Request) -> int:
+    return len(request.prompt) - request.resumed
 
 
 def _is_carried(chunk: Chunk) -> bool:

@@ -18,30 +18,31 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class PageMemory:
-    """One zeroed block, in which each page is contiguous and so is one copy."""
+    """One zeroed block, in which each page is contiguous and so is one copy. After the pages is a
+    signature of their owner, which a peer reads to prove that its link works."""
 
-    pages: Tensor  # [pages, page bytes] uint8
+    block: Tensor  # uint8
+    pages: Tensor  # [pages, page bytes]
     file: int | None = None  # on the host: the anonymous file behind it, named for its owner
-    handle: GpuHandle | None = None  # on a GPU: the pages, and then their owner's signature
+    handle: GpuHandle | None = None  # on a GPU
 
     @staticmethod
     def allocate(count: int, page_bytes: int, device: torch.device, owner: str) -> "PageMemory":
-        size = count * page_bytes
+        signature, file, handle = PageMemory.signature(owner), None, None
+        size = count * page_bytes + len(signature)
         if device.type == "cpu":
             file = anonymous_file(owner)
             os.ftruncate(file, size)
             block = torch.frombuffer(mmap.mmap(file, size), dtype=torch.uint8)
-            return PageMemory(block.view(count, page_bytes), file=file)
-        signature = PageMemory.signature(owner)
-        block = torch.zeros(size + len(signature), dtype=torch.uint8, device=device)
-        block[size:].copy_(signature)
-        handle = None
+        else:
+            block = torch.zeros(size, dtype=torch.uint8, device=device)
+        block[-len(signature) :].copy_(signature)
         if device.type == "cuda":
             try:
                 handle = ipc.Context(device).export(block)
             except ipc.DriverError as error:
                 log.warning("the pages cannot be shared", why=str(error))
-        return PageMemory(block[:size].view(count, page_bytes), handle=handle)
+        return PageMemory(block, block[: -len(signature)].view(count, page_bytes), file, handle)
 
     @staticmethod
     def signature(owner: str) -> Tensor:

@@ -1,9 +1,7 @@
-"""Checks all that can be checked quickly, then runs the processes until it is told to stop."""
+"""Runs a gateway, workers and perhaps a Redis, until it is told to stop."""
 
 import asyncio
-import os
 import secrets
-import signal
 import socket
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,22 +10,23 @@ from typing import Any
 
 import structlog
 
-from tasuki import host
+from tasuki import addresses, host
+from tasuki.child import until_stopped
 from tasuki.errors import StartupError, first_cause
 from tasuki.launcher.placement import Wishes, count_gpus, place_workers
+from tasuki.launcher.preflight import prepare_model
+from tasuki.launcher.private_redis import PrivateRedis
 from tasuki.launcher.summary import print_summary
 from tasuki.launcher.supervisor import Supervised
-from tasuki.model.files import fetch_model
-from tasuki.model.memory import host_allowance
-from tasuki.model.spec import read_spec
-from tasuki.model.text_files import read_text_files
 from tasuki.settings import (
+    ClusterOptions,
     EngineOptions,
     GatewayOptions,
     GatewaySettings,
+    HostShare,
     Placement,
+    Registration,
     Role,
-    Seat,
     Split,
     TransportChoice,
     WorkerSettings,
@@ -35,7 +34,7 @@ from tasuki.settings import (
 
 log = structlog.get_logger()
 
-BACKLOG = 4096
+Workers = list[tuple[Role, Placement]]
 
 
 @dataclass(frozen=True)
@@ -47,50 +46,18 @@ class Deployment:
     wishes: Wishes
     engine: EngineOptions
     gateway: GatewayOptions
+    cluster: ClusterOptions
 
 
-Workers = list[tuple[Role, Placement]]
-
-
-def serve(deployment: Deployment) -> None:
+def launch(deployment: Deployment) -> None:
     wishes, options = deployment.wishes, deployment.engine
     if options.split is Split.ALWAYS and wishes.prefill == 0:
         raise StartupError("--split always needs a prefill worker, but --prefill is 0")
-    with _listen(deployment.host, deployment.port, "--port") as http:
-        _listen(deployment.host, deployment.grpc_port, "--grpc-port").close()
+    with addresses.bind(deployment.host, deployment.port, "--port") as http:
+        addresses.bind(deployment.host, deployment.grpc_port, "--grpc-port").close()
         workers = place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
-        log.info("loading", model=deployment.model)
-        check = partial(_check_model, options, workers)
-        folder = fetch_model(deployment.model, check, weights=not options.random_weights)
+        folder = prepare_model(deployment.model, options, [where for _, where in workers])
         asyncio.run(Launcher(deployment, workers, folder, http).run())
-
-
-def _listen(name: str, port: int, option: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in name else socket.AF_INET
-    try:
-        return socket.create_server((name, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise StartupError(
-            f"cannot listen on {_address(name, port)}: {reason}. Choose another {option} or --host"
-        ) from None
-
-
-def _address(name: str, port: int) -> str:
-    return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
-
-
-def _check_model(options: EngineOptions, workers: Workers, folder: Path) -> None:
-    spec = read_spec(folder)
-    if (options.max_model_len or 0) > spec.context_length:
-        raise StartupError(
-            f"--max-model-len is {options.max_model_len}, "
-            f"but the model's own limit is {spec.context_length}"
-        )
-    if all(placement.device == "cpu" for _, placement in workers):
-        # At 16 bits a weight, the least that they can take.
-        host_allowance(host.available_memory(), 2 * spec.parameters, len(workers))
-    read_text_files(folder, tokenizer_needed=not options.random_weights)
 
 
 class Launcher:
@@ -98,45 +65,60 @@ class Launcher:
         self, deployment: Deployment, workers: Workers, folder: Path, http: socket.socket
     ) -> None:
         self._deployment = deployment
-        self._url = f"http://{_address(deployment.host, http.getsockname()[1])}"
+        self._http, self._port = http, http.getsockname()[1]
         self._announced = False
-        secret = secrets.token_hex(16)
-        grpc_address = _address(deployment.host, deployment.grpc_port)
+        given = deployment.cluster
+        self._redis = None if given.redis else PrivateRedis.if_installed()
+        cluster = replace(
+            given,
+            redis=self._redis.url if self._redis else given.redis,
+            secret=given.secret or secrets.token_hex(16),
+        )
         self._gateway_settings = GatewaySettings(
             http_socket=http.fileno(),
-            grpc_address=grpc_address,
+            grpc_address=addresses.join(deployment.host, deployment.grpc_port),
             workers=len(workers),
             options=deployment.gateway,
-            secret=secret,
+            cluster=cluster,
         )
         self._gateway = Supervised(
             "gateway",
             "tasuki_gateway",
             lambda: self._gateway_settings,
-            (http.fileno(),),
             self._changed,
+            files=(http.fileno(),),
         )
-        self._board_file = host.anonymous_file("cores")
-        self._workers = self._make_workers(workers, folder, secret)
+        self._workers = self._make_workers(workers, folder, cluster)
 
     async def run(self) -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        children, patience = (
+            (self._gateway, *self._workers),
+            self._deployment.engine.watchdog_timeout,
+        )
         try:
             async with asyncio.TaskGroup() as group:
-                children = (self._gateway, *self._workers)
                 tasks = [group.create_task(child.keep_running()) for child in children]
-                await stop.wait()
+                tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
+                if self._redis:
+                    tasks.append(group.create_task(self._redis.keep_running()))
+                await until_stopped(self._drain)
                 log.info("stopping")
                 for task in tasks:
                     task.cancel()
         except* StartupError as errors:
             raise first_cause(errors) from None
 
-    def _make_workers(self, places: Workers, folder: Path, secret: str) -> list[Supervised]:
-        files = self._board_file, host.anonymous_file("weights")
-        seat = Seat(0, len(places), host.usable_cores(), host.available_memory(), *files)
+    async def _drain(self) -> None:
+        """The workers have nothing left to do once the gateway's streams have ended."""
+        self._http.close()  # or connections would queue on our copy of it
+        for child in (self._gateway, *self._workers):
+            child.retire()
+        await self._gateway.drain()
+
+    def _make_workers(
+        self, places: Workers, folder: Path, cluster: ClusterOptions
+    ) -> list[Supervised]:
+        deployment, share = self._deployment, HostShare(len(places), host.available_memory())
         workers: list[Supervised] = []
         lenders: dict[str, Supervised] = {}
         for number, (role, placement) in enumerate(places):
@@ -144,33 +126,34 @@ class Launcher:
             settings = WorkerSettings(
                 role=role,
                 name=name,
-                model=self._deployment.model,
+                model_names=deployment.gateway.served_model_names or (deployment.model,),
                 folder=str(folder),
-                seat=replace(seat, number=number),
+                host=share,
                 placement=placement,
-                options=self._deployment.engine,
-                secret=secret,
+                options=deployment.engine,
+                cluster=cluster,
             )
             lender = lenders.get(placement.device)
             current = partial(_with_loan, settings, lender)
-            workers.append(
-                Supervised(name, f"tasuki_{role}", current, files, self._changed, lender)
-            )
+            workers.append(Supervised(name, f"tasuki_{role}", current, self._changed, needs=lender))
             if placement.followers:
                 lenders[placement.device] = workers[-1]
         return workers
 
     def _changed(self) -> None:
-        self._gateway.send([worker.started.address for worker in self._workers if worker.started])
-        for seat, worker in enumerate(self._workers):
-            if not worker.started:  # one that died at work would keep its cores
-                os.pwrite(self._board_file, bytes(Seat.BOARD_BYTES), seat * Seat.BOARD_BYTES)
-        if (ready := self._gateway.started) and not self._announced:
+        """Each process hears of the others from us too, so that none of them needs Redis."""
+        ready = [worker.started for worker in self._workers if worker.started]
+        for child in (self._gateway, *self._workers):
+            child.send([Registration(each.id, each.address) for each in ready])
+        if (gateway := self._gateway.started) and not self._announced:
             self._announced = True
-            _require_links(ready.status, self._deployment.engine.transport)
+            deployment, options = self._deployment, self._deployment.gateway
+            _require_links(gateway.status, deployment.engine.transport)
             # If the system chose the gRPC port, a restarted gateway must come back on it.
-            self._gateway_settings = replace(self._gateway_settings, grpc_address=ready.address)
-            print_summary(self._url, ready.address, ready.status)
+            self._gateway_settings = replace(self._gateway_settings, grpc_address=gateway.address)
+            where = addresses.join(deployment.host, self._port)
+            url = f"{'https' if options.tls else 'http'}://{where}"
+            print_summary(url, gateway.address, gateway.status, keyed=bool(options.api_keys))
 
 
 def _with_loan(settings: WorkerSettings, lender: Supervised | None) -> WorkerSettings:

@@ -10,9 +10,9 @@ from rich.table import Table
 from tasuki.sizes import format_size
 
 
-def print_summary(url: str, grpc_address: str, status: dict[str, Any]) -> None:
+def print_summary(url: str, grpc_address: str, status: dict[str, Any], keyed: bool) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    model = status["model"]
+    model = status["models"][0]
     facts = Table.grid(padding=(0, 2))
     for label, value in (
         ("http", url),
@@ -20,13 +20,14 @@ def print_summary(url: str, grpc_address: str, status: dict[str, Any]) -> None:
         *((worker["role"], _describe_worker(worker)) for worker in status["workers"]),
         ("kernels", "; ".join(sorted({worker["kernels"] for worker in status["workers"]}))),
         ("transport", _describe_transports(status["workers"])),
+        ("redis", status["redis"] or "none, so requests are routed by load alone"),
         ("context", f"{model['max_model_len']:,} tokens"),
         ("sampling", ", ".join(f"{name} {x:g}" for name, x in model["sampling_defaults"].items())),
     ):
         facts.add_row(f"  {label}", value)
     console.print(f"\ntasuki is ready, serving {model['id']}\n", style="bold", soft_wrap=True)
     console.print(facts)
-    console.print(f"\n{_curl_line(url, model['chat'])}\n", soft_wrap=True)
+    console.print(f"\n{_curl_line(url, model['chat'], keyed)}\n", soft_wrap=True)
 
 
 def _describe_worker(worker: dict[str, Any]) -> str:
@@ -41,11 +42,12 @@ def _describe_transports(workers: list[dict[str, Any]]) -> str:
     return "; ".join(sorted(kinds)) or "none (decode workers compute their own prompts)"
 
 
-def _curl_line(url: str, chat: bool) -> str:
+def _curl_line(url: str, chat: bool, keyed: bool) -> str:
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     route, body = "completions", dict[str, Any](prompt=[1, 2, 3], max_tokens=64)
     if chat:
         question = {"role": "user", "content": "Why do relay runners hand on a sash?"}
         route, body = "chat/completions", {"messages": [question]}
     header, data = "Content-Type: application/json", json.dumps(body | {"stream": True})
-    return shlex.join(["curl", "-N", f"{url}/v1/{route}", "-H", header, "-d", data])
+    line = shlex.join(["curl", "-N", f"{url}/v1/{route}", "-H", header, "-d", data])
+    return line + (' -H "Authorization: Bearer $TASUKI_API_KEY"' if keyed else "")

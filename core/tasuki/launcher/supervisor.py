@@ -1,15 +1,16 @@
 """Keeps one process running."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
+import psutil
 import structlog
 
 from tasuki.child import Refused, Report, Started, encode_line
@@ -21,12 +22,6 @@ STOP_GRACE_S = 3.0
 LONGEST_PAUSE_S = 10.0  # between restarts of a process that keeps dying
 STEADY_AFTER_S = 30.0
 
-ENVIRONMENT = {
-    "GRPC_VERBOSITY": "NONE",  # its errors reach us as exceptions, and its own logs are not JSON
-    "TOKENIZERS_PARALLELISM": "false",
-    "OPENBLAS_NUM_THREADS": "1",  # numpy would start a spinning thread for each core
-}
-
 
 class Supervised:
     def __init__(
@@ -34,8 +29,8 @@ class Supervised:
         name: str,
         package: str,
         settings: Callable[[], object],
-        files: tuple[int, ...],
         on_change: Callable[[], None],
+        files: tuple[int, ...] = (),
         needs: "Supervised | None" = None,
     ) -> None:
         """`on_change` is called after each start of the process, and whenever `started` changes.
@@ -50,19 +45,43 @@ class Supervised:
         self._files = files
         self._on_change = on_change
         self._writer: asyncio.StreamWriter | None = None
-        self._ever_started = False
+        self._process: asyncio.subprocess.Process | None = None
+        self._ever_started = self._retired = False
 
     def send(self, message: object) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(encode_line(message))
 
+    def retire(self) -> None:
+        """Let it end, and do not start it again."""
+        self._retired = True
+
+    async def drain(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.terminate()
+            await self._process.wait()
+
+    async def kill_if_frozen(self, patience: float) -> NoReturn:
+        """A process that has been stopped cannot run its own watchdog."""
+        tick, frozen_s = min(patience / 4, 1), 0.0
+        while True:
+            await asyncio.sleep(tick)
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                process = self._process
+                stopped = process and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+                frozen_s = frozen_s + tick if stopped else 0
+                if process and frozen_s >= patience:
+                    log.error("frozen", child=self.name)
+                    process.kill()
+
     async def keep_running(self) -> None:
         """Until cancelled. Only a failure to start the first time is fatal."""
         pause = 0.0
-        while True:
+        while not self._retired:
             began = time.monotonic()
             reason = await (self._run_beside(self._needs) if self._needs else self._run_once())
-            if reason is None:
+            if reason is None or self._retired:
                 continue
             if not self._ever_started:
                 raise StartupError(reason)
@@ -70,7 +89,8 @@ class Supervised:
                 pause = 0.0
             # When everything is signalled at once, the launcher's own signal is not far behind.
             await asyncio.sleep(0.05)
-            log.error("restarting", child=self.name, reason=reason)
+            if not self._retired:
+                log.error("restarting", child=self.name, reason=reason)
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.25, LONGEST_PAUSE_S)
 
@@ -90,11 +110,10 @@ class Supervised:
         settings = self._settings()
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await asyncio.create_subprocess_exec(
+            process = self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", self._package, str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *self._files),
-                env=ENVIRONMENT | dict(os.environ),
                 process_group=0,  # Ctrl-C is for the launcher, which stops the others in order
             )
         try:
@@ -105,10 +124,11 @@ class Supervised:
             code = await process.wait()
             return refusal or f"{self.name} {_describe_exit(code)}"
         finally:
-            self.started = None
+            ready, self.started = bool(self.started), None
             self._ready.clear()
             self._ended.set()
-            await _stop(process)
+            await _stop(process, ready)
+            self._process = None
             if self._writer:
                 self._writer.close()
             self._on_change()
@@ -134,9 +154,10 @@ def _describe_exit(code: int) -> str:
     )
 
 
-async def _stop(process: asyncio.subprocess.Process) -> None:
+async def _stop(process: asyncio.subprocess.Process, ready: bool) -> None:
     with suppress(ProcessLookupError):
-        process.terminate()
+        # One that is not ready has no handler yet, and would answer SIGINT with a traceback.
+        process.send_signal(signal.SIGINT if ready else signal.SIGTERM)
         try:
             await asyncio.wait_for(process.wait(), STOP_GRACE_S)
         except TimeoutError:

@@ -31,19 +31,15 @@ class KvCache:
         if fresh + spare > self.pool.free:
             self.pool.release(found)
             return False
-        sequence.pages = found + self.pool.allocate(fresh)
+        sequence.pages, sequence.found = found + self.pool.allocate(fresh), len(found)
         sequence.skip_to(len(found) * self.page_size)
         return True
 
-    def pin(self, sequence: Sequence) -> bool:
-        """Give it the cached pages of all its tokens, or nothing."""
-        found = self._find(sequence, 0, len(sequence.tokens))
-        if len(found) * self.page_size < len(sequence.tokens):
-            return False
-        self.pool.retain(found)
-        sequence.pages = found
-        sequence.skip_to(len(sequence.tokens))
-        return True
+    def pin(self, sequence: Sequence) -> None:
+        """Give it those of its pages that are cached, and no others."""
+        sequence.pages = self._find(sequence, 0, len(sequence.tokens))
+        sequence.found = len(sequence.pages)
+        self.pool.retain(sequence.pages)
 
     def grow(self, sequence: Sequence) -> bool:
         """Make sure that its newest token has a slot."""
@@ -81,7 +77,8 @@ class KvCache:
             self.pool.publish(sequence.pages[index], name)
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
+        self.pool.release(sequence.pages[sequence.found :], sequence.duplicated)
+        self.pool.release(sequence.pages[: sequence.found])
         sequence.pages, sequence.computed, sequence.planned = [], 0, 0
 
     def _find(self, sequence: Sequence, first: int, tokens: int) -> list[int]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tasuki.request import Finish, PromptReport, Request
+from tasuki.scheduling.sources import Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,25 +41,28 @@ class Ready:
 class Fetch:
     """An order to fill `pages` from a peer. It holds its own reference to each, until `end_fetch`.
 
-    If `end` is the whole prompt, the peer computes it and samples the first token. Otherwise the
-    peer only exports what it has cached.
+    If the source is for the whole prompt, the peer computes it and samples the first token.
+    Otherwise the peer only exports what it has cached.
     """
 
     id: str
     request: Request
-    peer: str
+    source: Source
     first_page: int  # the index in the sequence of pages[0]
     pages: tuple[int, ...]
-    end: int
+
+    @property
+    def peer(self) -> str:
+        return self.source.peer
 
     @property
     def computes(self) -> bool:
-        return self.end == len(self.request.prompt)
+        return self.source.end == len(self.request.prompt)
 
 
 @dataclass(frozen=True, slots=True)
 class Abandoned:
-    """The request that a fetch was for has ended."""
+    """A fetch is no longer wanted."""
 
     id: str
 

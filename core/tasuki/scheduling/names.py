@@ -17,10 +17,9 @@ def root_name(cache: bytes, tenant: str) -> bytes:
 
 def page_names(parent: bytes, tokens: Sequence[int], page_size: int) -> Iterator[bytes]:
     """A name for each full page of `tokens`, each of which depends on all before it."""
-    page = struct.Struct(f"<4s32s{page_size}I")
-    for start in range(0, len(tokens) - page_size + 1, page_size):
-        content = page.pack(b"page", parent, *tokens[start : start + page_size])
-        parent = hashlib.sha256(content).digest()
+    content, size = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size
+    for end in range(size, len(content) + 1, size):
+        parent = hashlib.sha256(b"page" + parent + content[end - size : end]).digest()
         yield parent
 
 

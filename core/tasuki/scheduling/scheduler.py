@@ -1,7 +1,7 @@
 """Each step spends a budget on closing the gap between tokens known and tokens computed.
 
-Chunked prefill, a cache hit, decode, preemption and a failed transfer are all that one case.
-A sequence is in exactly one of four places:
+Chunked prefill, a cache hit, decode, preemption, a failed transfer and a stream that has moved here
+are all that one case. A sequence is in exactly one of four places:
 
     waiting   has no pages
     fetching  has pages, which a peer is filling
@@ -12,34 +12,20 @@ A step may be planned while the one before is still running. A sequence keeps it
 step that it is in has been applied, even if it has ended.
 """
 
-import bisect
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from operator import attrgetter
-from typing import TypeAlias
 
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, FirstToken, Ready, Token
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.sequence import Chunk, Outlook, Sequence, Source
+from tasuki.scheduling.sequence import Sequence
+from tasuki.scheduling.sources import Outlook, Source, Sourcing
+from tasuki.scheduling.steps import Limits, Plan, StepPlanner
+from tasuki.scheduling.turns import Turns, first_to_yield
 
-# A prompt is due this many times its own compute after it arrives. Earliest due goes first, so a
-# short prompt passes a long one, and only those that arrive before the long one is due can pass.
-PATIENCE = 2
 FETCHING_SHARE = 0.5  # of the pool: pages that wait on a peer cannot be preempted
-
-Plan: TypeAlias = tuple[Chunk, ...]
-_BY_DEADLINE = attrgetter("deadline")
-
-
-@dataclass(frozen=True)
-class Limits:
-    context: int
-    vocabulary: int
-    sequences: int  # running or fetching; the rest wait
-    prompt_tokens: int  # in one step, beside a token for each stream
-    smallest_chunk: int  # of a prompt: fewer tokens would take nearly as long
 
 
 @dataclass(frozen=True)
@@ -50,37 +36,44 @@ class Load:
     pages_cached: int
     pages_total: int
     preemptions: int
+    steps: int
 
 
 class Scheduler:
     def __init__(self, cache: KvCache, limits: Limits, pace: Pace) -> None:
-        self._cache = cache
+        self.cache = cache
+        self.pace = pace
         self._limits = limits
-        self._pace = pace
+        self._turns = Turns()
+        self._planner = StepPlanner(cache, limits, pace, self._turns)
         self._sequences: dict[str, Sequence] = {}
-        self._waiting: list[Sequence] = []  # by deadline
+        self._waiting: list[Sequence] = []
         self._fetching: list[Sequence] = []
         self._running: list[Sequence] = []
         self._events: list[Event] = []
-        self._steps_in_flight = 0
-        self._preemptions = 0
+        self._steps_planned = self._steps_applied = self._preemptions = 0
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
     def load(self) -> Load:
-        pool, waiting = self._cache.pool, len(self._waiting)
+        pool, waiting = self.cache.pool, len(self._waiting)
+        pages = pool.total - pool.free, pool.cached, pool.total
         running = len(self._sequences) - waiting
-        in_use = pool.total - pool.free
-        return Load(running, waiting, in_use, pool.cached, pool.total, self._preemptions)
+        return Load(running, waiting, *pages, self._preemptions, self._steps_applied)
+
+    def backlog_s(self, batch: bool) -> float:
+        """The prompts of that class that are still to be computed here."""
+        waiting = sum(s.expected_s for s in self._waiting if s.request.batch == batch)
+        return waiting + self._unread_s(s for s in self._running if s.request.batch == batch)
 
     def add(
         self,
         id: str,
         request: Request,
         now: float,
-        source: Source | None = None,
+        sourcing: Sourcing | None = None,
         hold_from: int | None = None,
     ) -> None:
         """With `hold_from`, stop at the first token and offer a peer the pages from that index."""
@@ -88,26 +81,26 @@ class Scheduler:
         if not 0 < len(prompt) < limits.context or max(prompt) >= limits.vocabulary:
             self._events.append(Failed(id, "the prompt is outside this worker's limits"))
             return
-        sequence = Sequence(id, request, now, now, [self._cache.root(request.tenant)])
-        sequence.source, sequence.offered = source, hold_from
-        uncached = self._pace.seconds(self._cache.cached_tokens(sequence), len(prompt))
-        sequence.deadline += PATIENCE * uncached
-        self._sequences[id] = sequence
-        bisect.insort(self._waiting, sequence, key=_BY_DEADLINE)
+        sequence = self._enter(id, request, now, hold_from)
+        sequence.sourcing = sourcing
+        sequence.expected_s = self.pace.seconds(self.cache.cached_tokens(sequence), len(prompt))
+        self._waiting.append(sequence)
 
     def export(self, id: str, request: Request, now: float, hold_from: int) -> None:
-        """Hold the cached pages of the whole prompt for a peer. It never allocates or queues."""
-        names = [self._cache.root(request.tenant)]
-        sequence = Sequence(id, request, now, now, names, offered=hold_from)
-        if self._cache.pin(sequence):
-            self._sequences[id] = sequence
-            self._events.append(Ready(id, tuple(sequence.pages[hold_from:]), last=True))
-        else:
-            self._events.append(Failed(id, "those pages are not cached here"))
+        """Hold for a peer as much of the prompt as is cached. It never allocates or queues."""
+        sequence = self._enter(id, request, now, hold_from)
+        self.cache.pin(sequence)
+        self._events.append(Ready(id, tuple(sequence.pages[hold_from:]), last=True))
+
+    def handed_over(self, id: str) -> None:
+        """The peer now has a copy of a hold's pages."""
+        if sequence := self._sequences.get(id):
+            sequence.duplicated = not sequence.request.prefill_keeps
 
     def cancel(self, id: str) -> None:
         """Every sequence leaves this way. It does nothing if that has already happened."""
         if sequence := self._sequences.pop(id, None):
+            self._turns.leave(sequence)
             for place in (self._running, self._fetching, self._waiting):
                 if sequence in place:
                     place.remove(sequence)
@@ -115,29 +108,25 @@ class Scheduler:
             if sequence.fetch:
                 self._events.append(Abandoned(id))
             if not sequence.in_flight:
-                self._cache.release(sequence)
+                self.cache.release(sequence)
 
     def plan(self, now: float) -> Plan:
         """The next step, which must be run. If it is empty, nothing can be done for now."""
-        if not self._make_room():
+        if not (self._make_room() and self._admit(now)):
             return ()
-        self._admit(now)
-        wanting = self._wanting()
-        prompts = sorted((s for s in wanting if not s.decoding), key=_BY_DEADLINE)
-        streams = [s.plan_to(s.length) for s in wanting if s.decoding]
-        budget: float = self._limits.prompt_tokens
-        if streams:
-            budget = min(budget, self._pace.slack)
-        plan = (*streams, *self._prompt_chunks(prompts, budget, now))
-        self._steps_in_flight += bool(plan)
+        plan = self._planner.plan(self._wanting())
+        for chunk in plan:
+            chunk.sequence.start(now)
+            self._offer(chunk.sequence)
+        self._steps_planned += bool(plan)
         return plan
 
     def apply(self, plan: Plan, tokens: Iterable[int | None], began: float, now: float) -> None:
         """Steps are applied in order. `tokens` has one for each chunk that samples, or None where
         its logits were not finite."""
-        self._steps_in_flight -= 1
+        self._steps_applied += 1
         spans = [(chunk.start, chunk.end) for chunk in plan]
-        self._pace.record(spans, now - began, self._limits.smallest_chunk)
+        self.pace.record(spans, now - began, self._limits.smallest_chunk)
         sampled = iter(tokens)
         for chunk in plan:
             sequence, token = chunk.sequence, next(sampled) if chunk.samples else None
@@ -145,12 +134,12 @@ class Scheduler:
             sequence.awaited -= chunk.samples
             if self._sequences.get(sequence.id) is not sequence:  # it ended while the step ran
                 if not sequence.in_flight:
-                    self._cache.release(sequence)
+                    self.cache.release(sequence)
             elif chunk.samples and token is None:
                 self._events.append(Failed(sequence.id, "the model's output was not finite"))
                 self.cancel(sequence.id)
             else:
-                self._cache.publish(sequence, chunk.start)
+                self.cache.publish(sequence, chunk.start)
                 if token is None:
                     self._offer(sequence)
                 else:
@@ -165,128 +154,132 @@ class Scheduler:
             )
             self._write(sequence, first.token)
 
-    def end_fetch(self, fetch: Fetch, transfer_ms: float | None) -> None:
-        """No copy will write its pages again. They count only with a confirmed transfer's time."""
-        self._cache.pool.release(fetch.pages)
+    def confirm_fetch(self, fetch: Fetch, pages: int, transfer_ms: float) -> None:
+        """That many of its pages were copied, while the peer held them."""
         sequence = self._fetcher(fetch)
-        if not sequence:
-            return
-        self._fetching.remove(sequence)
-        sequence.fetch = None
-        if transfer_ms is None or (fetch.computes and not sequence.peer_report):
-            sequence.peer_report = None
-            self._requeue(sequence)
+        if not sequence or (fetch.computes and not sequence.peer_report):
             return
         start = sequence.computed
         if sequence.peer_report:
             sequence.peer_report.transfer_ms = transfer_ms
-            sequence.advance_to(fetch.end)
+            sequence.duplicated = sequence.request.prefill_keeps
+            sequence.advance_to(fetch.source.end)
         else:
-            sequence.skip_to(fetch.end)
-        self._cache.publish(sequence, start)
+            sequence.report.transfer_ms = transfer_ms
+            sequence.skip_to(start + pages * self.cache.page_size)
+        self.cache.publish(sequence, start)
+        sequence.fetch = None
+        self._fetching.remove(sequence)
         self._running.append(sequence)
+
+    def doubt_fetch(self, fetch: Fetch) -> None:
+        """Its request goes on in fresh pages, since a copy may still be writing to these."""
+        if sequence := self._fetcher(fetch):
+            sequence.fetch = sequence.peer_report = None
+            self._fetching.remove(sequence)
+            self._requeue(sequence)
+            self._events.append(Abandoned(fetch.id))
+
+    def end_fetch(self, fetch: Fetch) -> None:
+        """No copy will write its pages again. Unless it was confirmed, they do not count."""
+        self.doubt_fetch(fetch)
+        self.cache.pool.release(fetch.pages)
+
+    def _enter(self, id: str, request: Request, now: float, offered: int | None) -> Sequence:
+        sequence = Sequence(id, request, now, [self.cache.root(request.tenant)], offered=offered)
+        self._sequences[id] = sequence
+        self._turns.enter(sequence)
+        return sequence
 
     def _wanting(self) -> list[Sequence]:
         context = self._limits.context
         return [s for s in self._running if not s.at_limit(s.length, context)]
 
     def _make_room(self) -> bool:
-        """When the pool is full, the youngest sequence gives way, and is recomputed later. That
-        must wait, and this is False, while a step is using its pages."""
+        """False if a sequence must give up its pages, but a step is still using them."""
         for sequence in self._wanting():
-            while sequence.pages and not self._cache.grow(sequence):
-                if self._steps_in_flight:
+            while sequence.pages and not self.cache.grow(sequence):
+                if not self._preempt(first_to_yield(self._running) or sequence):
                     return False
-                preemptible = (each for each in self._running if each.offered is None)
-                youngest = max(preemptible, key=attrgetter("arrived"))
-                self._running.remove(youngest)
-                self._requeue(youngest)
-                self._preemptions += 1
+        return True
+
+    def _preempt(self, sequence: Sequence) -> bool:
+        if self._steps_planned > self._steps_applied:
+            return False
+        self._running.remove(sequence)
+        self._requeue(sequence)
+        self._preemptions += 1
         return True
 
     def _requeue(self, sequence: Sequence) -> None:
-        self._cache.release(sequence)
-        bisect.insort(self._waiting, sequence, key=_BY_DEADLINE)
+        self.cache.release(sequence)
+        self._waiting.append(sequence)
 
-    def _admit(self, now: float) -> None:
-        """Strictly by deadline, so that small requests cannot starve a large one of pages."""
-        while self._waiting and self._reserve(self._waiting[0]):
-            sequence = self._waiting.pop(0)
-            source, sequence.source = sequence.source, None
-            missing = source and source.end > sequence.computed
-            if source and missing and source.worthwhile(self._outlook(sequence, source)):
-                sequence.start(now)
-                self._start_fetch(sequence, source)
-            else:
-                self._running.append(sequence)
+    def _admit(self, now: float) -> bool:
+        """Strictly in turn, so that small requests cannot starve a large one of pages."""
+        while self._waiting:
+            sequence = self._turns.next_to_admit(self._waiting, self._running + self._fetching)
+            if self._too_much_to_fetch(sequence):
+                break
+            if self._reserve(sequence):
+                self._waiting.remove(sequence)
+                self._begin(sequence, now)
+                continue
+            victim = None if sequence.request.batch else first_to_yield(self._running)
+            if not (victim and victim.request.batch):
+                break
+            if not self._preempt(victim):
+                return False
+        return True
+
+    def _too_much_to_fetch(self, sequence: Sequence) -> bool:
+        if not (sequence.sourcing and self._fetching):
+            return False
+        fetching = sum(len(each.fetch.pages) for each in self._fetching if each.fetch)
+        uncached = len(sequence.tokens) - self.cache.cached_tokens(sequence)
+        return fetching + self.cache.pages_for(uncached) > FETCHING_SHARE * self.cache.pool.total
 
     def _reserve(self, sequence: Sequence) -> bool:
-        active = len(self._running) + len(self._fetching)
-        if active >= self._limits.sequences:
-            return False
-        if sequence.source and self._fetching:
-            fetching = sum(len(each.fetch.pages) for each in self._fetching if each.fetch)
-            uncached = len(sequence.tokens) - self._cache.cached_tokens(sequence)
-            if fetching + self._cache.pages_for(uncached) > FETCHING_SHARE * self._cache.pool.total:
-                return False
         # A page to spare for each of the others, or admitting this one would soon preempt one.
-        return self._cache.reserve(sequence, spare=active)
+        active = len(self._running) + len(self._fetching)
+        return active < self._limits.sequences and self.cache.reserve(sequence, spare=active)
 
-    def _outlook(self, sequence: Sequence, source: Source) -> Outlook:
-        def queue_s(others: Iterable[Sequence]) -> float:
-            ahead = (s for s in others if s.deadline <= sequence.deadline and not s.written)
-            return sum(self._pace.seconds(s.computed, len(s.tokens)) for s in ahead)
+    def _begin(self, sequence: Sequence, now: float) -> None:
+        sourcing, sequence.sourcing = sequence.sourcing, None
+        if sourcing and (source := sourcing(self._outlook(sequence))):
+            sequence.start(now)
+            self._start_fetch(sequence, source)
+        else:
+            self._running.append(sequence)
 
-        return Outlook(
-            compute_s=self._pace.seconds(sequence.computed, source.end),
-            local_queue_s=queue_s(self._running),
-            remote_queue_s=queue_s(
-                s for s in self._fetching if s.fetch and s.fetch.peer == source.peer
-            ),
-            step_s=self._pace.step_s,
-        )
+    def _outlook(self, sequence: Sequence) -> Outlook:
+        def ahead(other: Sequence) -> bool:
+            return other.urgency <= sequence.urgency
+
+        remote: defaultdict[str, float] = defaultdict(float)
+        for other in filter(ahead, self._fetching):
+            if other.fetch and other.fetch.computes:
+                remote[other.fetch.peer] += self._unread_s([other])
+        local = self._unread_s(filter(ahead, self._running))
+        return Outlook(sequence.computed, len(sequence.tokens), self.pace, local, remote)
+
+    def _unread_s(self, sequences: Iterable[Sequence]) -> float:
+        return sum(self.pace.seconds(s.computed, len(s.tokens)) for s in sequences if not s.written)
 
     def _start_fetch(self, sequence: Sequence, source: Source) -> None:
-        first_page = sequence.computed // self._cache.page_size
-        pages = tuple(sequence.pages[first_page : self._cache.pages_for(source.end)])
-        self._cache.pool.retain(pages)
-        fetch = Fetch(sequence.id, sequence.request, source.peer, first_page, pages, source.end)
-        sequence.fetch = fetch
+        first_page = sequence.computed // self.cache.page_size
+        pages = tuple(sequence.pages[first_page : self.cache.pages_for(source.end)])
+        self.cache.pool.retain(pages)
+        sequence.fetch = Fetch(sequence.id, sequence.request, source, first_page, pages)
         self._fetching.append(sequence)
-        self._events.append(fetch)
+        self._events.append(sequence.fetch)
 
     def _fetcher(self, fetch: Fetch) -> Sequence | None:
         sequence = self._sequences.get(fetch.id)
         return sequence if sequence and sequence.fetch is fetch else None
 
-    def _prompt_chunks(self, prompts: list[Sequence], budget: float, now: float) -> Iterator[Chunk]:
-        """The first prompt always advances. Others join it only if they can finish, since a part
-        of a prompt would delay the first tokens of this step and bring none of its own."""
-        cache, limits = self._cache, self._limits
-        least = limits.smallest_chunk
-        coming = (
-            {name for s in self._running for name in cache.names_in_flight(s)} if prompts else set()
-        )
-        for sequence in prompts:
-            if not sequence.in_flight:
-                cache.catch_up(sequence)
-                self._offer(sequence)
-                if cache.next_name(sequence) in coming:  # it will be a cache hit in a moment
-                    continue
-            start = sequence.planned
-            affordable = min(
-                max(self._pace.tokens_within(budget, start), least), limits.prompt_tokens
-            )
-            if not least and sequence.length - start > affordable:
-                return
-            chunk = sequence.plan_to(min(sequence.length, start + affordable))
-            budget, least = budget - self._pace.work(start, chunk.end), 0
-            coming.update(cache.names_in_flight(sequence))
-            sequence.start(now)
-            yield chunk
-
     def _offer(self, sequence: Sequence) -> None:
-        full = sequence.computed // self._cache.page_size
+        full = sequence.computed // self.cache.page_size
         if sequence.offered is not None and full > sequence.offered:
             pages = tuple(sequence.pages[sequence.offered : full])
             self._events.append(Ready(sequence.id, pages, last=False))
@@ -299,7 +292,7 @@ class Scheduler:
             self._write(sequence, token)
             return
         self._running.remove(sequence)
-        pages = tuple(sequence.pages[sequence.offered : self._cache.pages_for(sequence.computed)])
+        pages = tuple(sequence.pages[sequence.offered : self.cache.pages_for(sequence.computed)])
         self._events.append(Ready(sequence.id, pages, True, FirstToken(token, sequence.report)))
 
     def _write(self, sequence: Sequence, token: int) -> None:

@@ -1,30 +1,15 @@
 """A request inside a worker: tokens known, tokens computed, and the pages that hold them."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tasuki.request import Finish, PromptReport, Request
 from tasuki.scheduling.events import Fetch
+from tasuki.scheduling.sources import Sourcing
 
-
-@dataclass(frozen=True)
-class Outlook:
-    """What is known when choosing between computing tokens and fetching them. All in seconds."""
-
-    compute_s: float  # to compute them here, alone
-    local_queue_s: float  # more urgent prompts that are being computed here
-    remote_queue_s: float  # more urgent prompts that this worker has asked the peer for
-    step_s: float  # a step of the running streams
-
-
-@dataclass(frozen=True)
-class Source:
-    """A peer that can supply the KV cache of the prompt's first `end` tokens."""
-
-    peer: str
-    end: int
-    worthwhile: Callable[[Outlook], bool]
+# A prompt is due this many times its own compute after it arrives. Earliest due goes first, so a
+# short prompt passes a long one, and only those that arrive before the long one is due can pass.
+PATIENCE = 2
 
 
 @dataclass(eq=False)
@@ -32,9 +17,9 @@ class Sequence:
     id: str
     request: Request
     arrived: float
-    deadline: float  # orders prompts; nothing happens when it passes
     names: list[bytes]  # the root's, then one for each full page of known tokens
-    source: Source | None = None  # tried once
+    expected_s: float = 0.0  # to compute what was not cached when it arrived
+    sourcing: Sourcing | None = None  # asked once
     offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
     tokens: "array[int]" = field(init=False)
     computed: int = 0
@@ -42,6 +27,8 @@ class Sequence:
     awaited: int = 0  # tokens that those steps are sampling
     furthest: int = 0  # the most that was ever computed, which preemption does not undo
     pages: list[int] = field(default_factory=list)
+    found: int = 0  # of its pages, those that were cached here before it came
+    duplicated: bool = False  # another worker keeps the others
     fetch: Fetch | None = None
     started: float | None = None
     report: PromptReport = field(default_factory=PromptReport)
@@ -50,6 +37,15 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = array("i", self.request.prompt)
+
+    @property
+    def deadline(self) -> float:
+        """It orders prompts. Nothing happens when it passes."""
+        return self.arrived + PATIENCE * self.expected_s
+
+    @property
+    def urgency(self) -> tuple[bool, float]:
+        return self.request.batch, self.deadline
 
     @property
     def written(self) -> int:
@@ -67,6 +63,10 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.planned == self.length - 1 and self.length > len(self.request.prompt)
+
+    @property
+    def prompting(self) -> bool:
+        return self.planned < self.length and not self.decoding
 
     def at_limit(self, length: int, context: int) -> bool:
         """Whether it needs no token after that many. A hold needs only its first."""

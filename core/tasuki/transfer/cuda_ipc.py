@@ -1,19 +1,17 @@
 """Pages straight from a peer's GPU memory: over NVLink where the two GPUs have it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from tasuki.kernels.cuda import ipc
 from tasuki.kernels.pages import PageMemory
 from tasuki.settings import GpuHandle
-from tasuki.transfer.interface import Copier, Unusable
+from tasuki.transfer.interface import Copier, Unusable, consecutive
 from tasuki.wire.v1 import worker_pb2 as pb
 
 
 class CudaIpcTransport:
-    why = "the peer's GPU memory is mapped"
-
     def __init__(self, peer: pb.Identity, memory: PageMemory, copier: Copier) -> None:
         if not peer.HasField("gpu_pages") or memory.handle is None:
             raise Unusable("the pages are not in GPU memory that can be shared")
@@ -54,12 +52,3 @@ class CudaIpcTransport:
         self._mapping.copy([(size - len(expected), found)])
         if not found.cpu().equal(expected):
             raise Unusable("a trial copy from the peer's GPU did not arrive intact")
-
-
-def consecutive(theirs: Sequence[int], ours: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Runs of pages that are adjacent on both sides, and so are one copy."""
-    start = 0
-    for end in range(1, len(ours) + 1):
-        if end == len(ours) or (theirs[end], ours[end]) != (theirs[end - 1] + 1, ours[end - 1] + 1):
-            yield theirs[start], ours[start], end - start
-            start = end

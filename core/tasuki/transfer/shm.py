@@ -13,8 +13,6 @@ from tasuki.wire.v1 import worker_pb2 as pb
 
 
 class SharedMemoryTransport:
-    why = "the peer is on this machine"
-
     def __init__(self, peer: pb.Identity, memory: PageMemory, copier: Copier) -> None:
         if memory.file is None or not peer.HasField("pages_file"):
             raise Unusable("the pages are not in the host's memory")

@@ -1,15 +1,18 @@
 """Channels and servers for internal calls, which prove themselves with the cluster secret."""
 
 import asyncio
+import functools
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
 
-from tasuki.errors import first_cause
+from tasuki.errors import StartupError, first_cause
+from tasuki.settings import ClusterOptions, Registration, Tls
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import WorkerStub
 
@@ -23,7 +26,8 @@ CALL_FAILURES = (grpc.RpcError, OSError, asyncio.InvalidStateError)
 
 SECRET_KEY = "tasuki-secret"
 LARGEST_MESSAGE = 64 << 20  # above the largest tokenizer, and a batch of the longest prompts
-RETRY_S = 0.2
+ATTACH_DEADLINE_S = 5.0
+CLUSTER_NAME = "tasuki"  # in every internal certificate, since workers' addresses come and go
 
 # Without these a server ends a long, quiet call because its client pings.
 TOLERATE_PINGS = [
@@ -44,11 +48,17 @@ _INTERNAL = [
 class Connection:
     """A TCP connection of its own to one worker."""
 
-    def __init__(self, address: str, secret: str) -> None:
-        own = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        self.channel = grpc.aio.insecure_channel(address, options=_INTERNAL + own)
+    def __init__(self, address: str, cluster: ClusterOptions) -> None:
+        options = [*_INTERNAL, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        if cluster.tls:
+            certificate, key, authority = _read(cluster.tls)
+            credentials = grpc.ssl_channel_credentials(authority, key, certificate)
+            name = ("grpc.ssl_target_name_override", CLUSTER_NAME)
+            self.channel = grpc.aio.secure_channel(address, credentials, [*options, name])
+        else:
+            self.channel = grpc.aio.insecure_channel(address, options)
         self.worker: WorkerAsyncStub = WorkerStub(self.channel)
-        self.metadata = ((SECRET_KEY, secret),)
+        self.metadata = ((SECRET_KEY, _proof(cluster)),)
 
 
 @dataclass(frozen=True)
@@ -61,11 +71,15 @@ class Attachment:
 
 
 @asynccontextmanager
-async def attach(address: str, secret: str) -> AsyncIterator[Attachment]:
-    connection = Connection(address, secret)
+async def attach(worker: Registration, cluster: ClusterOptions) -> AsyncIterator[Attachment]:
+    connection = Connection(worker.address, cluster)
     async with connection.channel:
         call = connection.worker.Attach(pb.Nothing(), metadata=connection.metadata)
-        yield Attachment(connection, await read_message(call), lambda: read_message(call))
+        async with asyncio.timeout(ATTACH_DEADLINE_S):
+            identity = await read_message(call)
+        if identity.id != worker.id:
+            raise ConnectionError("another worker has its address")
+        yield Attachment(connection, identity, lambda: read_message(call))
 
 
 async def read_message(
@@ -82,24 +96,55 @@ def describe_failure(error: BaseException) -> str:
     error = first_cause(error)
     if isinstance(error, grpc.aio.AioRpcError):
         return f"{error.code().name}: {error.details()}"
-    return str(error)
+    return str(error) or type(error).__name__
 
 
-def internal_server(secret: str) -> grpc.aio.Server:
+def internal_server(cluster: ClusterOptions) -> grpc.aio.Server:
     options = [*_INTERNAL, *TOLERATE_PINGS, ("grpc.so_reuseport", 0)]
-    return grpc.aio.server(interceptors=[_RequireSecret(secret)], options=options)
+    proof = _proof(cluster).encode()
+
+    def admits(_method: str, metadata: dict[str, Any]) -> bool:
+        return hmac.compare_digest(metadata.get(SECRET_KEY, "").encode(), proof)
+
+    guard = Guard(admits, "the cluster secret is missing or wrong")
+    return grpc.aio.server(interceptors=[guard], options=options)
 
 
-class _RequireSecret(grpc.aio.ServerInterceptor):
-    def __init__(self, secret: str) -> None:
-        self._secret = secret.encode()
+def listen(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
+    """Returns the port."""
+    try:
+        if not tls:
+            return server.add_insecure_port(address)
+        certificate, key, authority = _read(tls)
+        credentials = grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
+        return server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}: choose another port") from None
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    """Refuses every call that `admits` does not, whatever its method."""
+
+    def __init__(self, admits: Callable[[str, dict[str, Any]], bool], reason: str) -> None:
+        self._admits = admits
+        self._reason = reason
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get(SECRET_KEY, "")
-        if hmac.compare_digest(given.encode(), self._secret):
-            return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        details = handler_call_details
+        if self._admits(details.method, dict(details.invocation_metadata)):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._reason)
 
 
-async def _refuse(_: Any, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the cluster secret is missing or wrong")
+def _proof(cluster: ClusterOptions) -> str:
+    """What is sent in place of the secret, which also signs registrations and so stays at home."""
+    return hmac.new(cluster.secret.encode(), b"call", "sha256").hexdigest()
+
+
+@functools.cache
+def _read(tls: Tls) -> tuple[bytes, bytes, bytes | None]:
+    authority = Path(tls.authority).read_bytes() if tls.authority else None
+    return Path(tls.certificate).read_bytes(), Path(tls.key).read_bytes(), authority

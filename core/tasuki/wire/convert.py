@@ -30,6 +30,9 @@ def request_to_wire(request: Request) -> pb.Request:
         sampling=public.Sampling(**sampling),
         stop_tokens=request.stop_tokens,
         tenant=request.tenant,
+        resumed=request.resumed,
+        batch=request.batch,
+        prefill_keeps=request.prefill_keeps,
     )
 
 
@@ -41,6 +44,9 @@ def request_from_wire(message: pb.Request) -> Request:
         sampling=Sampling(**stated_fields(message.sampling)),
         stop_tokens=frozenset(message.stop_tokens),
         tenant=message.tenant,
+        resumed=message.resumed,
+        batch=message.batch,
+        prefill_keeps=message.prefill_keeps,
     )
 
 

@@ -2,80 +2,145 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, TypeAlias
 
 import grpc
+import structlog
 
+from tasuki.engine.loop import Command
 from tasuki.scheduling.events import Fetch, FirstToken
-from tasuki.scheduling.pace import smoothed
-from tasuki.wire.channels import read_message
+from tasuki.wire.channels import describe_failure, read_message
 from tasuki.wire.convert import report_from_wire, request_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import PrefillStub
 from tasuki.worker.links import Link
 
+log = structlog.get_logger()
+
+Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.HandoffRequest, pb.HandoffReply]"
+
+# Keepalive notices a peer that is gone, but not a fabric that has stopped carrying pages.
+PULL_DEADLINE_S, PULL_PATIENCE = 5.0, 50
+
 
 class Handoff:
     """Pulls each run of pages as the peer names it, while the peer computes the next."""
 
-    def __init__(self, fetch: Fetch, link: Link, deliver: Callable[[FirstToken], None]) -> None:
+    def __init__(
+        self, fetch: Fetch, link: Link, page_size: int, submit: Callable[[Command], None]
+    ) -> None:
         self._fetch = fetch
         self._link = link
-        self._deliver = deliver
-        self._one_pull = asyncio.Lock()
+        self._transport_name = link.status.transport
+        self._page_size = page_size
+        self._submit = submit
+        self._copies = asyncio.TaskGroup()
+        self._turn = asyncio.Lock()
+        self._doubted = False
+        self._pulled = 0
         self._copying_s = 0.0
         self._peer_s = 0.0
+        self._last_named = 0.0
 
-    async def run(self, caller: str) -> float:
-        """Milliseconds spent copying, once the peer has confirmed. No copy outlives this call."""
-        began, link = time.monotonic(), self._link
-        call = self._call()
+    async def run(self) -> None:
+        """Tells the scheduler how it went, as soon as that is known. No copy outlives this call."""
+        began = time.monotonic()
+        async with self._copies:
+            await self._guarded(self._converse())
+        if self._doubted:
+            return
+        pages, copying_s = self._pulled, self._copying_s
+        self._submit(lambda it: it.confirm_fetch(self._fetch, pages, copying_s * 1000))
+        unhidden_s = min(copying_s, time.monotonic() - self._last_named)
+        rest_s = time.monotonic() - began - self._peer_s - unhidden_s
+        self._link.record(pages * self._page_size, copying_s, rest_s)
+
+    async def _guarded(self, work: Awaitable[None]) -> None:
         try:
-            await call.write(pb.HandoffRequest(open=self._opening(caller)))
-            await self._pull_all(call)
-            await call.write(pb.HandoffRequest(copied=pb.Nothing()))
-            if not (await read_message(call)).confirmed:
-                raise ConnectionError("the peer did not confirm that it held the pages")
-        finally:
-            call.cancel()
-        link.overhead_s = smoothed(link.overhead_s, time.monotonic() - began - self._peer_s)
-        return self._copying_s * 1000
+            await work
+        except Exception as error:  # whatever went wrong, computing it here is still right
+            self._doubt(describe_failure(error))
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            self._doubt("the link went down")  # closing a channel cancels its calls
 
-    def _call(self) -> "grpc.aio.StreamStreamCall[pb.HandoffRequest, pb.HandoffReply]":
+    def _doubt(self, why: str) -> None:
+        """The scheduler answers by having this task cancelled."""
+        if not self._doubted:
+            self._doubted, fetch = True, self._fetch
+            self._link.status.failures += 1
+            log.warning("handoff failed", request=fetch.request.id, peer=fetch.peer, why=why)
+            self._submit(lambda scheduler: scheduler.doubt_fetch(fetch))
+
+    def _call(self) -> Call:
         connection = self._link.connection
         method: Any = connection.worker.Export
         if self._fetch.computes:
             method = PrefillStub(connection.channel).Prefill
-        call: grpc.aio.StreamStreamCall[Any, Any] = method(metadata=connection.metadata)
+        call: Call = method(metadata=connection.metadata)
         return call
 
-    def _opening(self, caller: str) -> pb.OpenHandoff:
-        fetch = self._fetch
-        request = replace(fetch.request, prompt=fetch.request.prompt[: fetch.end])
+    def _opening(self) -> pb.OpenHandoff:
+        fetch, source = self._fetch, self._fetch.source
+        request = replace(fetch.request, prompt=fetch.request.prompt[: source.end])
+        prefix = pb.Prefix(**asdict(source.prefix)) if source.prefix else None
         return pb.OpenHandoff(
-            request=request_to_wire(request), first_page=fetch.first_page, caller=caller
+            request=request_to_wire(request), first_page=fetch.first_page, prefix=prefix
         )
 
-    async def _pull_all(self, call: "grpc.aio.StreamStreamCall[Any, pb.HandoffReply]") -> None:
+    async def _converse(self) -> None:
+        call = self._call()
+        try:
+            await call.write(pb.HandoffRequest(open=self._opening()))
+            await self._follow_pages(call)
+            # It waits its turn behind the pulls. We go on reading, to notice a peer that has gone.
+            self._copies.create_task(self._in_turn(partial(self._say_copied, call)))
+            if not (await read_message(call)).confirmed:
+                raise ConnectionError("the peer did not confirm that it held the pages")
+        finally:
+            call.cancel()
+
+    async def _follow_pages(self, call: Call) -> None:
         unfilled, last = self._fetch.pages, False
-        async with asyncio.TaskGroup() as pulls:
-            while not last:
-                reply = await read_message(call)
-                if reply.HasField("first_token"):
-                    report = report_from_wire(reply.report)
-                    self._peer_s = (report.queue_ms + report.prefill_ms) / 1000
-                    self._deliver(FirstToken(reply.first_token, report))
-                count, last = len(reply.pages), reply.last
-                if count > len(unfilled) or (last and count < len(unfilled)):
-                    raise ConnectionError("the peer named the wrong number of pages")
-                pulls.create_task(self._pull(list(reply.pages), unfilled[:count]))
-                unfilled = unfilled[count:]
+        while not last:
+            reply = await read_message(call)
+            if reply.HasField("first_token"):
+                self._deliver(FirstToken(reply.first_token, report_from_wire(reply.report)))
+            count, last = len(reply.pages), reply.last
+            if count > len(unfilled) or (last and self._fetch.computes and count < len(unfilled)):
+                raise ConnectionError("the peer named the wrong number of pages")
+            pull = partial(self._pull, list(reply.pages), unfilled[:count])
+            self._copies.create_task(self._in_turn(pull))
+            unfilled = unfilled[count:]
+        self._last_named = time.monotonic()
+
+    async def _in_turn(self, work: Callable[[], Awaitable[None]]) -> None:
+        async with self._turn:
+            if not self._doubted:
+                await self._guarded(work())
+
+    async def _say_copied(self, call: Call) -> None:
+        await call.write(pb.HandoffRequest(copied=pb.Nothing()))
+
+    def _deliver(self, first: FirstToken) -> None:
+        self._peer_s = (first.report.queue_ms + first.report.prefill_ms) / 1000
+        self._submit(lambda it: it.receive_first_token(self._fetch, first, self._transport_name))
 
     async def _pull(self, theirs: Sequence[int], ours: Sequence[int]) -> None:
-        async with self._one_pull:
-            began = time.monotonic()
+        expected_s = self._link.token_copy_s * len(ours) * self._page_size
+        overdue = asyncio.get_running_loop().call_later(
+            PULL_DEADLINE_S + PULL_PATIENCE * expected_s, self._doubt, "a copy is overdue"
+        )
+        began = time.monotonic()
+        try:
             await self._link.transport.pull(theirs, ours)
-            self._copying_s += time.monotonic() - began
-            self._link.status.pages_pulled += len(ours)
+        finally:
+            overdue.cancel()
+        self._copying_s += time.monotonic() - began
+        self._pulled += len(ours)
+        self._link.status.pages_pulled += len(ours)

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TypeAlias
 
 import grpc
@@ -21,19 +22,22 @@ async def hold_pages(
 ) -> None:
     """`begin` gives the command that starts the hold, under the id that it is passed."""
     opening = await _expect(context, "open")
-    hold = uuid.uuid4().hex
+    hold, reading = uuid.uuid4().hex, ExitStack()
     news: asyncio.Queue[News] = asyncio.Queue()  # at most an entry for each page of the prompt
     worker.start(hold, begin(hold, opening.open), news.put_nowait)
     try:
         while isinstance(event := await news.get(), Ready):
+            reading.enter_context(worker.transports.being_read())
             await context.write(_reply(event))
             if event.last:
                 await _expect(context, "copied")
+                worker.engine.submit(lambda scheduler: scheduler.handed_over(hold))
                 await context.write(pb.HandoffReply(confirmed=True))
                 return
         assert isinstance(event, Failed)
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, event.reason)
     finally:
+        reading.close()
         worker.cancel(hold)
 
 

@@ -1,26 +1,23 @@
-"""A worker's links to its peers, each over the best transport that is proved to work."""
+"""A worker's links to the other workers of its model."""
 
 import asyncio
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import structlog
 
-from tasuki.kernels.pages import PageMemory
-from tasuki.settings import TransportChoice
-from tasuki.transfer.cuda_ipc import CudaIpcTransport
-from tasuki.transfer.interface import Copier, Transport, Unusable
-from tasuki.transfer.shm import SharedMemoryTransport
-from tasuki.transfer.streamed import StreamedTransport
-from tasuki.wire.channels import CALL_FAILURES, RETRY_S, Connection, attach, describe_failure
+from tasuki.scheduling.pace import smoothed
+from tasuki.settings import ClusterOptions, Registration
+from tasuki.transfer.choice import Transports
+from tasuki.transfer.interface import Transport, Unusable
+from tasuki.wire.channels import CALL_FAILURES, Attachment, Connection, attach, describe_failure
+from tasuki.wire.roster import Roster
 from tasuki.wire.v1 import worker_pb2 as pb
 
 log = structlog.get_logger()
 
-DIRECT_TRANSPORTS: dict[TransportChoice, type[SharedMemoryTransport | CudaIpcTransport]] = {
-    TransportChoice.SHM: SharedMemoryTransport,
-    TransportChoice.CUDA_IPC: CudaIpcTransport,
-}
+# Hopeful, so that a new link is tried, and thereby measured.
+FIRST_HANDOFF_S, FIRST_BYTES_A_SECOND = 0.002, 5e9
 
 
 @dataclass
@@ -28,84 +25,56 @@ class Link:
     connection: Connection
     transport: Transport
     status: pb.LinkStatus
-    overhead_s: float = 0.002  # what a handoff adds to the peer's own time; measured with use
+    token_copy_s: float
+    handoff_s: float = FIRST_HANDOFF_S  # beside the copying, and the peer's own time
 
+    def fetch_s(self, tokens: int) -> float:
+        return self.handoff_s + tokens * self.token_copy_s
 
-@dataclass(frozen=True)
-class LinkEnd:
-    """This worker's side of every link."""
-
-    cache_identity: bytes
-    memory: PageMemory
-    copier: Copier
-    choice: TransportChoice
-    secret: str
+    def record(self, tokens: int, copying_s: float, rest_s: float) -> None:
+        self.handoff_s = smoothed(self.handoff_s, max(rest_s, self.handoff_s / 2))
+        if tokens:
+            self.token_copy_s = smoothed(self.token_copy_s, copying_s / tokens)
 
 
 class Links:
-    def __init__(self, end: LinkEnd) -> None:
-        self._end = end
-        self._keepers: dict[str, asyncio.Task[None]] = {}
-        self._tried: dict[str, asyncio.Event] = {}
+    def __init__(self, own: pb.Identity, transports: Transports, cluster: ClusterOptions) -> None:
+        self._own = own
+        self._transports = transports
+        self._cluster = cluster
+        self.roster = Roster(self._follow, lambda peer: self.statuses.pop(peer.id, None))
         self.statuses: dict[str, pb.LinkStatus] = {}
         self.up: dict[str, Link] = {}
 
-    async def set_peers(self, addresses: Mapping[str, str]) -> None:
-        for peer in self._keepers.keys() - addresses.keys():
-            self._keepers.pop(peer).cancel()
-            self._tried.pop(peer).set()
-            del self.statuses[peer]
-        for peer in addresses.keys() - self._keepers.keys():
-            status = self.statuses[peer] = pb.LinkStatus(peer=peer)
-            tried = self._tried[peer] = asyncio.Event()
-            self._keepers[peer] = asyncio.create_task(self._keep(addresses[peer], status, tried))
-        for tried in list(self._tried.values()):
-            await tried.wait()
+    async def _follow(self, peer: Registration) -> None:
+        if peer.id == self._own.id:
+            await asyncio.Event().wait()
+        status = self.statuses.get(peer.id) or pb.LinkStatus(peer=peer.id)
+        try:
+            async with attach(peer, self._cluster) as attached:
+                if attached.identity.cache_identity == self._own.cache_identity:
+                    await self._link(peer, attached, status)
+                else:  # another model's, or one that the gateway will refuse
+                    self.statuses.pop(peer.id, None)
+                    with suppress(*CALL_FAILURES):
+                        await attached.lost()
+        except (*CALL_FAILURES, Unusable) as error:
+            if status.transport or peer.id not in self.statuses:
+                log.warning("link down", peer=peer.id, why=describe_failure(error))
+            status.ClearField("transport")
+            status.reason = describe_failure(error)
+            self.statuses[peer.id] = status
 
-    async def _keep(self, address: str, status: pb.LinkStatus, tried: asyncio.Event) -> None:
-        while True:
-            try:
-                await self._connect(address, status, tried)
-            except (*CALL_FAILURES, Unusable) as error:
-                if status.transport or not tried.is_set():
-                    log.warning("link down", peer=status.peer, reason=describe_failure(error))
-                status.ClearField("transport")
-                status.reason = describe_failure(error)
-            tried.set()
-            await asyncio.sleep(RETRY_S)
-
-    async def _connect(self, address: str, status: pb.LinkStatus, tried: asyncio.Event) -> None:
-        async with attach(address, self._end.secret) as peer:
-            if peer.identity.id != status.peer:
-                raise Unusable("another worker has its address")
-            if peer.identity.cache_identity != self._end.cache_identity:
-                raise Unusable("its weights or its page format differ from ours")
-            transport = self._open_transport(address, peer.identity, status)
-            try:
-                self.up[status.peer] = Link(peer.connection, transport, status)
-                log.info("link up", peer=status.peer, transport=status.transport, why=status.reason)
-                tried.set()
-                await peer.lost()
-            finally:
-                self.up.pop(status.peer, None)
-                await transport.close()
-
-    def _open_transport(self, address: str, peer: pb.Identity, status: pb.LinkStatus) -> Transport:
-        """A direct transport if one works. Falling back is never silent."""
-        end = self._end
-        direct = TransportChoice.SHM if end.memory.pages.is_cpu else TransportChoice.CUDA_IPC
-        wanted = direct if end.choice is TransportChoice.AUTO else end.choice
-        status.reason = f"chosen with --transport {end.choice}"
-        if kind := DIRECT_TRANSPORTS.get(wanted):
-            try:
-                transport = kind(peer, end.memory, end.copier)
-            except Unusable as error:
-                status.reason = f"{wanted} cannot be used: {error}"
-                if end.choice is wanted:
-                    raise Unusable(status.reason) from None
-                log.warning("falling back to grpc", peer=peer.id, why=status.reason)
-            else:
-                status.transport, status.reason = wanted, kind.why
-                return transport
-        status.transport = TransportChoice.GRPC
-        return StreamedTransport(Connection(address, end.secret), end.memory, end.copier)
+    async def _link(self, peer: Registration, attached: Attachment, status: pb.LinkStatus) -> None:
+        """For as long as the peer lives."""
+        chosen = await self._transports.open(peer.address, attached.identity)
+        try:
+            status.transport, status.reason = chosen.name, chosen.why
+            token_copy_s = self._own.page_bytes / self._own.page_size / FIRST_BYTES_A_SECOND
+            self.statuses[peer.id] = status
+            self.up[peer.id] = Link(attached.connection, chosen.transport, status, token_copy_s)
+            log.info("link up", peer=peer.id, transport=chosen.name, why=chosen.why)
+            await attached.lost()
+        finally:
+            self.up.pop(peer.id, None)
+            await chosen.transport.close()

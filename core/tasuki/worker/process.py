@@ -1,58 +1,106 @@
 """A worker's process, from its settings to its exit."""
 
+import asyncio
 import gc
+import hashlib
+import os
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 import grpc
 import structlog
 
-from tasuki.child import Parent, Started, run_child
-from tasuki.engine.build import build_engine
+from tasuki import addresses
+from tasuki.child import Lifetime, Started, until_stopped
+from tasuki.directory import Directory
+from tasuki.engine.build import LoadedEngine, build_engine
 from tasuki.model.text_files import read_text_files
-from tasuki.settings import WorkerSettings
-from tasuki.wire.channels import internal_server
+from tasuki.settings import Loan, Registration, WorkerSettings
+from tasuki.transfer.choice import Transports
+from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tasuki.worker.service import WorkerService
+from tasuki.worker.upkeep import drain, stay_listed, watch_for_wedging
 from tasuki.worker.worker import Worker
+
+log = structlog.get_logger()
 
 AddRole: TypeAlias = Callable[[Worker, grpc.aio.Server], None]
 
 
-def run_worker(add_role: AddRole) -> NoReturn:
+@dataclass(frozen=True)
+class Listening:
+    worker: Worker
+    server: grpc.aio.Server
+    registration: Registration
+    loan: Loan | None
+
+
+async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Lifetime) -> None:
     """`add_role` puts the role's own service on the server."""
+    structlog.contextvars.bind_contextvars(process=settings.name)
+    cluster = settings.cluster
+    directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
+    listening = await start_worker(settings, add_role)
+    worker, own = listening.worker, listening.registration
+    gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(worker.run())
+        tasks.create_task(watch_for_wedging(worker))
+        tasks.create_task(lifetime.watch_workers(partial(worker.links.roster.update, "launcher")))
+        if directory:
+            tasks.create_task(directory.watch(partial(worker.links.roster.update, "redis")))
+            tasks.create_task(stay_listed(worker, directory, own))
+        log.info("ready", **asdict(own), max_model_len=worker.identity.max_model_len)
+        lifetime.report(Started(own.address, own.id, loan=listening.loan))
+        await until_stopped(partial(drain, worker, cluster.drain_timeout))
+        lifetime.exit()
 
-    async def main(settings: WorkerSettings, parent: Parent) -> None:
-        structlog.contextvars.bind_contextvars(process=settings.name)
-        worker, server, address = await start_worker(settings, add_role)
-        gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
-        parent.report(Started(address, loan=worker.loan))
-        try:
-            await worker.run()
-        finally:
-            await server.stop(None)
 
-    run_child(WorkerSettings, main)
-
-
-async def start_worker(
-    settings: WorkerSettings, add_role: AddRole
-) -> tuple[Worker, grpc.aio.Server, str]:
-    id = f"{settings.name}-{secrets.token_hex(3)}"
+async def start_worker(settings: WorkerSettings, add_role: AddRole) -> Listening:
+    id, endpoint = f"{settings.name}-{secrets.token_hex(3)}", settings.endpoint
     loaded = build_engine(settings, id)
-    worker = Worker(id, settings, loaded)
-    description = pb.ModelDescription(
-        name=settings.model,
-        vocabulary=loaded.limits.vocabulary,
-        **asdict(read_text_files(Path(settings.folder), not settings.options.random_weights)),
+    files = read_text_files(Path(settings.folder), not settings.options.random_weights)
+    description = pb.ModelDescription(vocabulary=loaded.limits.vocabulary, **asdict(files))
+    loopback = addresses.is_loopback(endpoint.host)
+    transports = Transports(
+        id, loaded.memory, settings.options.transport, settings.cluster, loopback
     )
-    server = internal_server(settings.secret)
+    identity = _identity(id, settings, loaded)
+    digest = hashlib.sha256(description.SerializeToString(deterministic=True)).digest()
+    nixl = transports.agent.advertised if transports.agent else None
+    identity.MergeFrom(pb.Identity(description_digest=digest, nixl=nixl))
+    worker = Worker(identity, settings, loaded.engine, loaded.memory, transports)
+
+    server = internal_server(settings.cluster)
     add_WorkerServicer_to_server(WorkerService(worker, description), server)
     add_role(worker, server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    port = listen(server, addresses.join(endpoint.host, endpoint.port), settings.cluster.tls)
     await server.start()
-    return worker, server, f"127.0.0.1:{port}"
+    address = addresses.advertised(endpoint, port, settings.cluster.redis)
+    return Listening(worker, server, Registration(id, address), loaded.loan)
+
+
+def _identity(id: str, settings: WorkerSettings, loaded: LoadedEngine) -> pb.Identity:
+    kernels, memory = loaded.kernels, loaded.memory
+    return pb.Identity(
+        id=id,
+        role=settings.role,
+        pid=os.getpid(),
+        model_names=settings.model_names,
+        cache_identity=loaded.cache_identity,
+        max_model_len=loaded.limits.context,
+        max_num_seqs=loaded.limits.sequences,
+        device=str(kernels.device),
+        kernels=kernels.description,
+        page_size=kernels.page_size,
+        page_bytes=kernels.page_bytes,
+        pages_total=len(memory.pages),
+        pages_file=memory.file,
+        gpu_pages=pb.GpuHandle(**asdict(memory.handle)) if memory.handle else None,
+    )

@@ -4,17 +4,21 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import grpc
 
 from tasuki.engine.loop import Command
+from tasuki.scheduling.scheduler import Scheduler
 from tasuki.transfer.streamed import stream_pages
 from tasuki.wire.convert import request_from_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import WorkerServicer
 from tasuki.worker.holding import HandoffContext, hold_pages
 from tasuki.worker.worker import Worker
+
+LOAD_INTERVAL_S = 0.1
 
 
 class WorkerService(WorkerServicer):
@@ -29,9 +33,13 @@ class WorkerService(WorkerServicer):
     async def Describe(self, request: pb.Nothing, context: Any) -> pb.ModelDescription:
         return self._description
 
-    async def SetPeers(self, request: pb.Peers, context: Any) -> pb.Nothing:
-        await self._worker.links.set_peers(request.addresses)
-        return pb.Nothing()
+    async def WatchLoad(self, request: pb.GatewayId, context: Any) -> AsyncIterator[pb.Load]:
+        worker, reported = self._worker, None
+        while True:
+            if (state := (worker.engine.load, worker.draining)) != reported:
+                reported = state
+                yield await describe_load(worker, request.id)
+            await asyncio.sleep(LOAD_INTERVAL_S)
 
     async def GetStatus(self, request: pb.Nothing, context: Any) -> pb.WorkerStatus:
         links = self._worker.links.statuses.values()
@@ -48,5 +56,27 @@ class WorkerService(WorkerServicer):
         memory = self._worker.memory
         if max(request.pages, default=0) >= len(memory.pages):
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "there is no such page")
-        async for piece in stream_pages(memory, request.pages, self._worker.copier):
+        async for piece in stream_pages(memory, request.pages, self._worker.transports.copier):
             yield piece
+
+
+async def describe_load(worker: Worker, gateway: str) -> pb.Load:
+    def others(batch: bool) -> int:
+        counts = worker.open_requests.items()
+        return sum(n for (whose, kind), n in counts if whose != gateway and kind == batch)
+
+    load = await worker.ask(_schedulers_part)
+    load.other_interactive, load.other_batch = others(batch=False), others(batch=True)
+    load.draining = worker.draining
+    if links := worker.links.up.values():
+        load.handoff_s = fmean(link.handoff_s for link in links)
+        load.token_copy_s = fmean(link.token_copy_s for link in links)
+    return load
+
+
+def _schedulers_part(scheduler: Scheduler) -> pb.Load:
+    return pb.Load(
+        interactive_backlog_s=scheduler.backlog_s(batch=False),
+        batch_backlog_s=scheduler.backlog_s(batch=True),
+        **asdict(scheduler.pace),
+    )

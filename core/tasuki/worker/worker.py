@@ -1,61 +1,61 @@
 """The event loop's side of an engine: it sends commands, and acts on the engine's events."""
 
 import asyncio
-import os
+import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from concurrent.futures import Future
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-import structlog
-
-from tasuki.engine.build import LoadedEngine
-from tasuki.engine.loop import Command
-from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, FirstToken, Ready, Token
+from tasuki.engine.loop import Command, Engine
+from tasuki.kernels.pages import PageMemory
+from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, Ready, Token
+from tasuki.scheduling.scheduler import Scheduler
 from tasuki.settings import WorkerSettings
-from tasuki.transfer.interface import Copier
-from tasuki.wire.channels import describe_failure
+from tasuki.transfer.choice import Transports
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.fetching import Handoff
-from tasuki.worker.links import LinkEnd, Links
-
-log = structlog.get_logger()
+from tasuki.worker.links import Links
 
 News: TypeAlias = Token | Ready | Failed
+Answer = TypeVar("Answer")
 
 
 class Worker:
-    def __init__(self, id: str, settings: WorkerSettings, loaded: LoadedEngine) -> None:
+    def __init__(
+        self,
+        identity: pb.Identity,
+        settings: WorkerSettings,
+        engine: Engine,
+        memory: PageMemory,
+        transports: Transports,
+    ) -> None:
+        self.identity = identity
         self.options = settings.options
-        self.engine = loaded.engine
-        self.memory = loaded.memory
-        self.loan = loaded.loan
-        self.copier = Copier()
-        self.identity = pb.Identity(
-            id=id,
-            role=settings.role,
-            pid=os.getpid(),
-            cache_identity=loaded.cache_identity,
-            pages_file=loaded.memory.file,
-            max_model_len=loaded.limits.context,
-            device=str(loaded.kernels.device),
-            kernels=loaded.kernels.description,
-            gpu_pages=pb.GpuHandle(**asdict(handle)) if (handle := loaded.memory.handle) else None,
-            page_size=loaded.kernels.page_size,
-            page_bytes=loaded.kernels.page_bytes,
-        )
-        transport, secret = settings.options.transport, settings.secret
-        self.links = Links(
-            LinkEnd(loaded.cache_identity, self.memory, self.copier, transport, secret)
-        )
+        self.engine = engine
+        self.memory = memory
+        self.transports = transports
+        self.links = Links(identity, transports, settings.cluster)
+        self.draining = False
+        self.open_requests: Counter[tuple[str, bool]] = Counter()  # by gateway, and whether batch
         self._listeners: dict[str, Callable[[News], None]] = {}
-        self._fetches: dict[str, asyncio.Task[float | None]] = {}
+        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._idle_since = 0.0
+
+    @property
+    def idle_s(self) -> float:
+        return 0 if self._listeners else time.monotonic() - self._idle_since
 
     async def run(self) -> None:
         """Raises if the engine does: a worker that cannot step must exit, and be started afresh."""
         post = asyncio.get_running_loop().call_soon_threadsafe
         try:
-            await asyncio.to_thread(self.engine.run, lambda events: post(self._dispatch, events))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.links.roster.run())
+                await asyncio.to_thread(
+                    self.engine.run, lambda events: post(self._dispatch, events)
+                )
         finally:
             self.engine.stop()
 
@@ -66,7 +66,15 @@ class Worker:
 
     def cancel(self, id: str) -> None:
         if self._listeners.pop(id, None):
+            self._idle_since = time.monotonic()
             self.engine.submit(lambda scheduler: scheduler.cancel(id))
+
+    async def ask(self, question: Callable[[Scheduler], Answer]) -> Answer:
+        """It is answered between two steps."""
+        answer: Future[Answer] = Future()
+        answer.set_running_or_notify_cancel()
+        self.engine.submit(lambda scheduler: answer.set_result(question(scheduler)))
+        return await asyncio.wrap_future(answer)
 
     def _dispatch(self, events: list[Event]) -> None:
         for event in events:
@@ -80,24 +88,10 @@ class Worker:
             elif listener := self._listeners.get(event.id):
                 listener(event)
 
-    async def _fetch(self, fetch: Fetch) -> float | None:
-        link = self.links.up.get(fetch.peer)
-        if link is None:
-            return None
-        transport = link.status.transport
+    async def _fetch(self, fetch: Fetch) -> None:
+        if link := self.links.up.get(fetch.peer):
+            await Handoff(fetch, link, self.identity.page_size, self.engine.submit).run()
 
-        def deliver(first: FirstToken) -> None:
-            self.engine.submit(lambda it: it.receive_first_token(fetch, first, transport))
-
-        try:
-            return await Handoff(fetch, link, deliver).run(caller=self.identity.id)
-        except Exception as error:  # whatever went wrong, computing it here is still right
-            link.status.failures += 1
-            reason = describe_failure(error)
-            log.warning("handoff failed", request=fetch.request.id, peer=fetch.peer, reason=reason)
-            return None
-
-    def _end_fetch(self, fetch: Fetch, task: asyncio.Task[float | None]) -> None:
+    def _end_fetch(self, fetch: Fetch, _: asyncio.Task[None]) -> None:
         del self._fetches[fetch.id]
-        transfer_ms = None if task.cancelled() else task.result()
-        self.engine.submit(lambda scheduler: scheduler.end_fetch(fetch, transfer_ms))
+        self.engine.submit(lambda scheduler: scheduler.end_fetch(fetch))

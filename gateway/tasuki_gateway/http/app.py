@@ -5,15 +5,25 @@ from collections.abc import Callable
 from functools import partial
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tasuki.settings import GatewayOptions
 from tasuki_gateway.answer import Arrival
 from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
-from tasuki_gateway.errors import ApiError, BadField, BadRequest, BodyTooLarge, ClientGone
+from tasuki_gateway.errors import (
+    ApiError,
+    BadField,
+    BadRequest,
+    BodyTooLarge,
+    ClientGone,
+    Unauthenticated,
+)
 from tasuki_gateway.gateway import Gateway, arrive
 from tasuki_gateway.http import openai
 from tasuki_gateway.http.openai import Delivery, Json, Replies
@@ -23,6 +33,7 @@ from tasuki_gateway.http.responses import (
     JsonResponse,
     error_response,
 )
+from tasuki_gateway.keys import Keys
 
 Reader = Callable[[Json], ChatAsk | CompletionAsk]
 
@@ -38,7 +49,25 @@ def make_app(gateway: Gateway, options: GatewayOptions) -> Starlette:
         Route("/status", front.status),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    guard = Middleware(RequireKey, gateway.keys)
+    return Starlette(routes=routes, exception_handlers=handlers, middleware=[guard])
+
+
+class RequireKey:
+    """Before routing, so that a new route is guarded unless someone decides otherwise."""
+
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        try:
+            if scope["path"] != "/health":
+                scope["tenant"] = self._keys.tenant(Headers(scope=scope))
+        except Unauthenticated as error:
+            app = error_response(error)
+        await app(scope, receive, send)
 
 
 class HttpFront:
@@ -47,7 +76,7 @@ class HttpFront:
         self._options = options
 
     async def generate(self, read: Reader, request: Request) -> Response:
-        arrival = arrive(request.headers.get("x-request-id"))
+        arrival = arrive(request.headers.get("x-request-id"), request.scope["tenant"])
         try:
             response = await self._start(read, request, arrival)
         except ApiError as error:
@@ -57,18 +86,19 @@ class HttpFront:
         return response
 
     async def models(self, request: Request) -> Response:
-        model = self._gateway.model
-        listed = [openai.model_body(model, name) for name in model.names]
+        listed = [openai.model_body(model, name) for name, model in self._gateway.models().items()]
         return JsonResponse({"object": "list", "data": listed})
 
     async def model(self, request: Request) -> Response:
-        model = self._gateway.model
-        return JsonResponse(openai.model_body(model, model.check_name(request.path_params["name"])))
+        name, team = self._gateway.find_model(request.path_params["name"])
+        return JsonResponse(openai.model_body(team.model, name))
 
     async def health(self, request: Request) -> Response:
         if self._gateway.healthy:
             return JsonResponse({"status": "ok"})
-        return JsonResponse({"status": "no decode worker is running"}, 503)
+        return JsonResponse(
+            {"status": "draining" if self._gateway.draining else "no decode worker is running"}, 503
+        )
 
     async def status(self, request: Request) -> Response:
         return JsonResponse(await self._gateway.status())

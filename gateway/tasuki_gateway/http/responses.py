@@ -14,6 +14,11 @@ from tasuki_gateway.errors import ApiError
 from tasuki_gateway.http.openai import Json, Replies, error_body
 
 DONE = b"data: [DONE]\n\n"
+ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 # Python's splitlines, and so some clients' readers, break at these, though JSON allows them.
 LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
@@ -26,8 +31,7 @@ class JsonResponse(Response):
 
 
 def error_response(error: ApiError) -> Response:
-    headers = {"retry-after": "1"} if error.http_status in (429, 503) else {}
-    return JsonResponse(error_body(error), error.http_status, headers)
+    return JsonResponse(error_body(error), error.http_status, ERROR_HEADERS.get(error.http_status))
 
 
 class AnswerResponse(Response):

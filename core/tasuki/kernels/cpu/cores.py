@@ -4,32 +4,73 @@ Each worker says on a shared board whether it has work. Its threads read the boa
 of a kernel, so a core changes hands in a fraction of a millisecond, with no message sent.
 """
 
+import fcntl
 import mmap
 import os
+import struct
+import time
+import zlib
 
 import numpy as np
 
+from tasuki import host
+from tasuki.errors import StartupError
 from tasuki.kernels.cpu.native import Array, at, atomic_load, compiled
-from tasuki.settings import Role, Seat
+from tasuki.settings import Role
 
 IDLE, PREFILLING, DECODING = range(3)
+SEATS = 32
+SWEEP_S = 0.25
 
 
 class CoreBoard:
-    def __init__(self, seat: Seat, role: Role) -> None:
-        size = seat.workers * Seat.BOARD_BYTES
-        os.ftruncate(seat.board_file, size)
-        self.states = np.frombuffer(mmap.mmap(seat.board_file, size), np.int64)
-        self.seat = seat.number
-        self.cores = seat.cores
+    """A seat is held by a lock on its byte of the file, so a worker's death frees it."""
+
+    def __init__(self, file: int, role: Role, cores: int) -> None:
+        size = SEATS * np.dtype(np.int64).itemsize
+        os.ftruncate(file, size)
+        self.states = np.frombuffer(mmap.mmap(file, size), np.int64)
+        self.cores = cores
+        self._file = file
         self._busy = DECODING if role is Role.DECODE else PREFILLING
+        self._swept = 0.0
+        seat = next(filter(self._take, range(SEATS)), None)
+        if seat is None:
+            raise StartupError(f"{SEATS} workers are already sharing these cores")
+        self.seat = seat
         self.lend()
+
+    @staticmethod
+    def of_this_host(role: Role) -> "CoreBoard":
+        """Shared by all of this user's workers that may run on the same cores."""
+        cores, allowed = host.usable_cores(), sorted(os.sched_getaffinity(0))
+        label = f"cores-{cores}-{zlib.crc32(repr(allowed).encode()):x}"
+        return CoreBoard(host.shared_file(label), role, cores)
 
     def claim(self) -> None:
         self.states[self.seat] = self._busy
+        if (now := time.monotonic()) > self._swept + SWEEP_S:
+            self._swept = now
+            self._free_the_cores_of_the_dead()
 
     def lend(self) -> None:
         self.states[self.seat] = IDLE
+
+    def _free_the_cores_of_the_dead(self) -> None:
+        for seat, state in enumerate(self.states.tolist()):
+            if state != IDLE and seat != self.seat and self._take(seat):
+                self.states[seat] = IDLE
+                self._lock(seat, fcntl.F_UNLCK)
+
+    def _take(self, seat: int) -> bool:
+        try:
+            self._lock(seat, fcntl.F_WRLCK)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _lock(self, seat: int, kind: int) -> None:
+        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, seat, 1, 0))
 
 
 @compiled

@@ -30,12 +30,10 @@ class CpuKernels:
     page_size = attention.PAGE_SIZE
     page_format = f"keys-transposed/{attention.PAGE_SIZE}/float16"
 
-    def __init__(
-        self, shape: AttentionShape, board: CoreBoard, weights_file: int, weights_id: bytes
-    ) -> None:
+    def __init__(self, shape: AttentionShape, board: CoreBoard, weights_id: bytes) -> None:
         self._shape = shape
         self._board = board
-        self._weights = weights_file, weights_id
+        self._weights_id = weights_id
         halves = shape.head_dim + attention.value_width(shape.head_dim)
         self.page_bytes = shape.layers * shape.kv_heads * attention.PAGE_SIZE * halves * 2
 
@@ -43,7 +41,7 @@ class CpuKernels:
         return shared_weights.packed_bytes(matrix)
 
     def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]:
-        return shared_weights.map_weights(*self._weights, matrices)
+        return shared_weights.map_weights(self._weights_id, matrices)
 
     def place_vector(self, vector: Tensor) -> Tensor:
         return vector.to(torch.float32, copy=True)

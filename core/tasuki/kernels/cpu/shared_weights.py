@@ -10,8 +10,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tasuki.errors import StartupError
+from tasuki import host
 from tasuki.kernels.cpu.linear import pack, packed_shape
+from tasuki.kernels.cpu.tile import PANEL
 from tasuki.kernels.interface import StoredMatrix
 
 CACHE_LINE = 64
@@ -22,32 +23,24 @@ def packed_bytes(matrix: StoredMatrix) -> int:
     return size + -size % CACHE_LINE
 
 
-def map_weights(
-    file: int, identity: bytes, matrices: Mapping[str, StoredMatrix]
-) -> dict[str, Tensor]:
-    """The file holds the matrices in order, and after them `identity`, which is written last."""
+def map_weights(identity: bytes, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]:
+    """The file holds the matrices in order, and then a byte that is set once they are all there."""
     *offsets, end = accumulate(map(packed_bytes, matrices.values()), initial=0)
-    size = end + len(identity)
-    fcntl.lockf(file, fcntl.LOCK_EX)
+    file = host.shared_file(f"weights-{identity.hex()[:32]}-{PANEL}-{end}")
+    fcntl.flock(file, fcntl.LOCK_EX)
     try:
-        if os.fstat(file).st_size == 0:
-            os.ftruncate(file, size)
-        found = os.pread(file, len(identity), end)
-        if os.fstat(file).st_size != size or found not in (identity, bytes(len(identity))):
-            raise StartupError(
-                "the model's files have changed since the server started: restart it"
-            )
-        memory = mmap.mmap(file, size)
-        packed = {}
+        os.ftruncate(file, end + 1)
+        memory, packed = mmap.mmap(file, end + 1), {}
         for (name, matrix), offset in zip(matrices.items(), offsets, strict=True):
             shape = packed_shape(matrix.outputs, matrix.inputs)
             flat = torch.frombuffer(
                 memory, dtype=matrix.dtype, count=math.prod(shape), offset=offset
             )
             packed[name] = flat.view(shape)
-            if found != identity:
+            if not memory[end]:
                 pack(matrix.read(), packed[name])
-        os.pwrite(file, identity, end)
+        memory[end] = 1
         return packed
     finally:
-        fcntl.lockf(file, fcntl.LOCK_UN)
+        fcntl.flock(file, fcntl.LOCK_UN)
+        os.close(file)  # the mapping has a descriptor of its own, by which others will find it

@@ -24,37 +24,37 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftasuki/wire/v1/generation.proto\x12\x0etasuki.wire.v1\"\x8a\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x14.tasuki.wire.v1.ChatH\x00\x12\x10\n\x06prompt\x18\x03 \x01(\tH\x00\x12\x31\n\rprompt_tokens\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12*\n\x08sampling\x18\x06 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x42\x07\n\x05inputB\r\n\x0b_max_tokens\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.tasuki.wire.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xcc\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"\xb1\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x33\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x15.tasuki.wire.v1.Usage\x12(\n\x07timings\x18\x05 \x01(\x0b\x32\x17.tasuki.wire.v1.Timings\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xc2\x01\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x06 \x01(\t\x12\x16\n\ttransport\x18\x07 \x01(\tH\x01\x88\x01\x01\x42\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"\x13\n\x11ListModelsRequest\";\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.tasuki.wire.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x87\x02\n\nGeneration\x12M\n\x08Generate\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse0\x01\x12S\n\nListModels\x12!.tasuki.wire.v1.ListModelsRequest\x1a\".tasuki.wire.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftasuki/wire/v1/generation.proto\x12\x0etasuki.wire.v1\"\x9c\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x14.tasuki.wire.v1.ChatH\x00\x12\x10\n\x06prompt\x18\x03 \x01(\tH\x00\x12\x31\n\rprompt_tokens\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12*\n\x08sampling\x18\x06 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x10\n\x08priority\x18\t \x01(\x05\x42\x07\n\x05inputB\r\n\x0b_max_tokens\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.tasuki.wire.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xcc\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"\xb1\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x33\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x15.tasuki.wire.v1.Usage\x12(\n\x07timings\x18\x05 \x01(\x0b\x32\x17.tasuki.wire.v1.Timings\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xd6\x01\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x06 \x01(\t\x12\x16\n\ttransport\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x12\n\nmigrations\x18\x08 \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"\x13\n\x11ListModelsRequest\";\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.tasuki.wire.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x87\x02\n\nGeneration\x12M\n\x08Generate\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse0\x01\x12S\n\nListModels\x12!.tasuki.wire.v1.ListModelsRequest\x1a\".tasuki.wire.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tasuki.wire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1358
-  _globals['_FINISHREASON']._serialized_end=1453
+  _globals['_FINISHREASON']._serialized_start=1396
+  _globals['_FINISHREASON']._serialized_end=1491
   _globals['_GENERATEREQUEST']._serialized_start=52
-  _globals['_GENERATEREQUEST']._serialized_end=318
-  _globals['_CHAT']._serialized_start=320
-  _globals['_CHAT']._serialized_end=369
-  _globals['_MESSAGE']._serialized_start=371
-  _globals['_MESSAGE']._serialized_end=411
-  _globals['_TOKENIDS']._serialized_start=413
-  _globals['_TOKENIDS']._serialized_end=436
-  _globals['_SAMPLING']._serialized_start=439
-  _globals['_SAMPLING']._serialized_end=771
-  _globals['_GENERATERESPONSE']._serialized_start=774
-  _globals['_GENERATERESPONSE']._serialized_end=951
-  _globals['_USAGE']._serialized_start=953
-  _globals['_USAGE']._serialized_end=1033
-  _globals['_TIMINGS']._serialized_start=1036
-  _globals['_TIMINGS']._serialized_end=1230
-  _globals['_LISTMODELSREQUEST']._serialized_start=1232
-  _globals['_LISTMODELSREQUEST']._serialized_end=1251
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1253
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1312
-  _globals['_MODEL']._serialized_start=1314
-  _globals['_MODEL']._serialized_end=1356
-  _globals['_GENERATION']._serialized_start=1456
-  _globals['_GENERATION']._serialized_end=1719
+  _globals['_GENERATEREQUEST']._serialized_end=336
+  _globals['_CHAT']._serialized_start=338
+  _globals['_CHAT']._serialized_end=387
+  _globals['_MESSAGE']._serialized_start=389
+  _globals['_MESSAGE']._serialized_end=429
+  _globals['_TOKENIDS']._serialized_start=431
+  _globals['_TOKENIDS']._serialized_end=454
+  _globals['_SAMPLING']._serialized_start=457
+  _globals['_SAMPLING']._serialized_end=789
+  _globals['_GENERATERESPONSE']._serialized_start=792
+  _globals['_GENERATERESPONSE']._serialized_end=969
+  _globals['_USAGE']._serialized_start=971
+  _globals['_USAGE']._serialized_end=1051
+  _globals['_TIMINGS']._serialized_start=1054
+  _globals['_TIMINGS']._serialized_end=1268
+  _globals['_LISTMODELSREQUEST']._serialized_start=1270
+  _globals['_LISTMODELSREQUEST']._serialized_end=1289
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1291
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1350
+  _globals['_MODEL']._serialized_start=1352
+  _globals['_MODEL']._serialized_end=1394
+  _globals['_GENERATION']._serialized_start=1494
+  _globals['_GENERATION']._serialized_end=1757
 # @@protoc_insertion_point(module_scope)

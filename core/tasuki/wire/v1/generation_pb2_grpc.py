@@ -26,7 +26,9 @@ if _version_not_supported:
 
 
 class GenerationStub:
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """
@@ -55,7 +57,9 @@ class GenerationStub:
 
 
 class GenerationServicer:
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """
@@ -107,7 +111,9 @@ def add_GenerationServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Generation:
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GenerationStub:
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """
@@ -44,7 +46,9 @@ class GenerationStub:
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """
@@ -57,7 +61,9 @@ class GenerationAsyncStub(GenerationStub):
     ListModels: _aio.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]  # type: ignore[assignment]
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
-    """A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
+    """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
+
+    A bad request ends with INVALID_ARGUMENT, whose message names the field, and an unknown model
     with NOT_FOUND. RESOURCE_EXHAUSTED and UNAVAILABLE are worth retrying. Cancelling a call, or
     passing its deadline, stops the work.
     """

@@ -51,6 +51,11 @@ class Identity(_message.Message):
     PAGE_BYTES_FIELD_NUMBER: _builtins.int
     GPU_PAGES_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    MODEL_NAMES_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_DIGEST_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    PAGES_TOTAL_FIELD_NUMBER: _builtins.int
+    NIXL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every start of the process."""
     role: _builtins.str
@@ -66,10 +71,20 @@ class Identity(_message.Message):
     page_size: _builtins.int
     page_bytes: _builtins.int
     kernels: _builtins.str
+    description_digest: _builtins.bytes
+    """Of its ModelDescription. A model's workers must all have the same."""
+    max_num_seqs: _builtins.int
+    pages_total: _builtins.int
     @_builtins.property
     def gpu_pages(self) -> Global___GpuHandle:
         """Set if its pages are in GPU memory that another process can open."""
 
+    @_builtins.property
+    def model_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first is the model's own, and the rest are aliases."""
+
+    @_builtins.property
+    def nixl(self) -> Global___NixlMemory: ...
     def __init__(
         self,
         *,
@@ -84,16 +99,52 @@ class Identity(_message.Message):
         page_bytes: _builtins.int = ...,
         gpu_pages: Global___GpuHandle | None = ...,
         kernels: _builtins.str = ...,
+        model_names: _abc.Iterable[_builtins.str] | None = ...,
+        description_digest: _builtins.bytes = ...,
+        max_num_seqs: _builtins.int = ...,
+        pages_total: _builtins.int = ...,
+        nixl: Global___NixlMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "gpu_pages", b"gpu_pages", "pages_file", b"pages_file"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "gpu_pages", b"gpu_pages", "nixl", b"nixl", "pages_file", b"pages_file"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "device", b"device", "gpu_pages", b"gpu_pages", "id", b"id", "kernels", b"kernels", "max_model_len", b"max_model_len", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pid", b"pid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "description_digest", b"description_digest", "device", b"device", "gpu_pages", b"gpu_pages", "id", b"id", "kernels", b"kernels", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_names", b"model_names", "nixl", b"nixl", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pages_total", b"pages_total", "pid", b"pid", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pages_file: _TypeAlias = _typing.Literal["pages_file"]  # noqa: Y015
     _WhichOneofArgType__pages_file: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pages_file) -> _WhichOneofReturnType__pages_file | None: ...
 
 Global___Identity: _TypeAlias = Identity  # noqa: Y015
+
+@_typing.final
+class NixlMemory(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    agent: _builtins.bytes
+    address: _builtins.int
+    size: _builtins.int
+    gpu: _builtins.int
+    """Unset for the host's memory."""
+    def __init__(
+        self,
+        *,
+        agent: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+        size: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "agent", b"agent", "gpu", b"gpu", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+
+Global___NixlMemory: _TypeAlias = NixlMemory  # noqa: Y015
 
 @_typing.final
 class GpuHandle(_message.Message):
@@ -165,14 +216,12 @@ class ModelDescription(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    NAME_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     EOS_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
     tokenizer: _builtins.str
     """The content of tokenizer.json. Only a model with random weights may lack one."""
     chat_template: _builtins.str
@@ -190,7 +239,6 @@ class ModelDescription(_message.Message):
     def __init__(
         self,
         *,
-        name: _builtins.str = ...,
         tokenizer: _builtins.str | None = ...,
         chat_template: _builtins.str | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
@@ -200,7 +248,7 @@ class ModelDescription(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_tokenizer", b"_tokenizer", "chat_template", b"chat_template", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_tokenizer", b"_tokenizer", "chat_template", b"chat_template", "eos_tokens", b"eos_tokens", "name", b"name", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "_tokenizer", b"_tokenizer", "chat_template", b"chat_template", "eos_tokens", b"eos_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer", b"tokenizer", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
@@ -214,46 +262,74 @@ class ModelDescription(_message.Message):
 Global___ModelDescription: _TypeAlias = ModelDescription  # noqa: Y015
 
 @_typing.final
-class Peers(_message.Message):
+class GatewayId(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class AddressesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    ADDRESSES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def addresses(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By worker id."""
-
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
     def __init__(
         self,
         *,
-        addresses: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Peers: _TypeAlias = Peers  # noqa: Y015
+Global___GatewayId: _TypeAlias = GatewayId  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OTHER_INTERACTIVE_FIELD_NUMBER: _builtins.int
+    OTHER_BATCH_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_BACKLOG_S_FIELD_NUMBER: _builtins.int
+    BATCH_BACKLOG_S_FIELD_NUMBER: _builtins.int
+    STEP_S_FIELD_NUMBER: _builtins.int
+    TOKEN_S_FIELD_NUMBER: _builtins.int
+    DOUBLING_POSITION_FIELD_NUMBER: _builtins.int
+    HANDOFF_S_FIELD_NUMBER: _builtins.int
+    TOKEN_COPY_S_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    other_interactive: _builtins.int
+    """Requests that other gateways have open here. The one that is asking knows its own."""
+    other_batch: _builtins.int
+    interactive_backlog_s: _builtins.float
+    """Prompts that are still to be computed here, in seconds."""
+    batch_backlog_s: _builtins.float
+    step_s: _builtins.float
+    """The worker's measured pace: see scheduling/pace.py."""
+    token_s: _builtins.float
+    doubling_position: _builtins.float
+    handoff_s: _builtins.float
+    """What a handoff has lately cost it, beside the time to copy each token's pages."""
+    token_copy_s: _builtins.float
+    draining: _builtins.bool
+    """It wants no new work, and will soon exit."""
+    def __init__(
+        self,
+        *,
+        other_interactive: _builtins.int = ...,
+        other_batch: _builtins.int = ...,
+        interactive_backlog_s: _builtins.float = ...,
+        batch_backlog_s: _builtins.float = ...,
+        step_s: _builtins.float = ...,
+        token_s: _builtins.float = ...,
+        doubling_position: _builtins.float = ...,
+        handoff_s: _builtins.float = ...,
+        token_copy_s: _builtins.float = ...,
+        draining: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_backlog_s", b"batch_backlog_s", "doubling_position", b"doubling_position", "draining", b"draining", "handoff_s", b"handoff_s", "interactive_backlog_s", b"interactive_backlog_s", "other_batch", b"other_batch", "other_interactive", b"other_interactive", "step_s", b"step_s", "token_copy_s", b"token_copy_s", "token_s", b"token_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class WorkerStatus(_message.Message):
@@ -266,6 +342,7 @@ class WorkerStatus(_message.Message):
     PAGES_TOTAL_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pages_in_use: _builtins.int
@@ -274,6 +351,7 @@ class WorkerStatus(_message.Message):
     """Not in use, but kept for a prompt that may come again."""
     pages_total: _builtins.int
     preemptions: _builtins.int
+    steps: _builtins.int
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]: ...
     def __init__(
@@ -286,10 +364,11 @@ class WorkerStatus(_message.Message):
         pages_total: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         links: _abc.Iterable[Global___LinkStatus] | None = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,9 +424,17 @@ class Request(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    PREFILL_KEEPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     tenant: _builtins.str
+    resumed: _builtins.int
+    """Tokens at the end of the prompt that another worker wrote as the answer."""
+    batch: _builtins.bool
+    prefill_keeps: _builtins.bool
+    """After a handoff both workers have the pages. The one that is not to keep them evicts them first."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -365,14 +452,41 @@ class Request(_message.Message):
         sampling: _generation_pb2.Sampling | None = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         tenant: _builtins.str = ...,
+        resumed: _builtins.int = ...,
+        batch: _builtins.bool = ...,
+        prefill_keeps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "max_tokens", b"max_tokens", "prompt", b"prompt", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "id", b"id", "max_tokens", b"max_tokens", "prefill_keeps", b"prefill_keeps", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class Prefix(_message.Message):
+    """A worker that is thought to have the start of a prompt cached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        worker: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefix: _TypeAlias = Prefix  # noqa: Y015
 
 @_typing.final
 class PromptReport(_message.Message):
@@ -449,22 +563,25 @@ class OpenHandoff(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
-    CALLER_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     first_page: _builtins.int
-    """The caller has the pages before this index. The worker may fetch them, if it lacks them."""
-    caller: _builtins.str
+    """The caller has the pages before this index."""
     @_builtins.property
     def request(self) -> Global___Request: ...
+    @_builtins.property
+    def prefix(self) -> Global___Prefix:
+        """The longest that the caller knows of, which may be its own."""
+
     def __init__(
         self,
         *,
         request: Global___Request | None = ...,
         first_page: _builtins.int = ...,
-        caller: _builtins.str = ...,
+        prefix: Global___Prefix | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_page", b"first_page", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_page", b"first_page", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -556,6 +673,8 @@ class DecodeCommands(_message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     CANCELLATIONS_FIELD_NUMBER: _builtins.int
+    GATEWAY_FIELD_NUMBER: _builtins.int
+    gateway: _builtins.str
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
@@ -567,10 +686,11 @@ class DecodeCommands(_message.Message):
         *,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         cancellations: _abc.Iterable[_builtins.str] | None = ...,
+        gateway: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancellations", b"cancellations", "gateway", b"gateway", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -582,19 +702,23 @@ class Submission(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     PREFILL_WORKER_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker to ask, should the prompt be too much to compute here."""
     @_builtins.property
     def request(self) -> Global___Request: ...
+    @_builtins.property
+    def prefix(self) -> Global___Prefix: ...
     def __init__(
         self,
         *,
         request: Global___Request | None = ...,
         prefill_worker: _builtins.str | None = ...,
+        prefix: Global___Prefix | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015

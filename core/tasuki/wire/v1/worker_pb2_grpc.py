@@ -45,10 +45,10 @@ class WorkerStub:
                 request_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.SerializeToString,
                 response_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.ModelDescription.FromString,
                 _registered_method=True)
-        self.SetPeers = channel.unary_unary(
-                '/tasuki.wire.v1.Worker/SetPeers',
-                request_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Peers.SerializeToString,
-                response_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.FromString,
+        self.WatchLoad = channel.unary_stream(
+                '/tasuki.wire.v1.Worker/WatchLoad',
+                request_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.GatewayId.SerializeToString,
+                response_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Load.FromString,
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/tasuki.wire.v1.Worker/GetStatus',
@@ -85,8 +85,8 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def SetPeers(self, request, context):
-        """The workers to keep links to. Returns once each new one has been tried.
+    def WatchLoad(self, request, context):
+        """Sent at once, and then whenever it has changed, at most ten times a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,7 +99,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Export(self, request_iterator, context):
-        """A handoff of pages that are already cached. It fails rather than compute or wait.
+        """A handoff of pages that are already cached. It names fewer rather than compute or wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,10 +125,10 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.FromString,
                     response_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.ModelDescription.SerializeToString,
             ),
-            'SetPeers': grpc.unary_unary_rpc_method_handler(
-                    servicer.SetPeers,
-                    request_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Peers.FromString,
-                    response_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.SerializeToString,
+            'WatchLoad': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchLoad,
+                    request_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.GatewayId.FromString,
+                    response_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Load.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -212,7 +212,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def SetPeers(request,
+    def WatchLoad(request,
             target,
             options=(),
             channel_credentials=None,
@@ -222,12 +222,12 @@ class Worker:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.unary_stream(
             request,
             target,
-            '/tasuki.wire.v1.Worker/SetPeers',
-            tasuki_dot_wire_dot_v1_dot_worker__pb2.Peers.SerializeToString,
-            tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.FromString,
+            '/tasuki.wire.v1.Worker/WatchLoad',
+            tasuki_dot_wire_dot_v1_dot_worker__pb2.GatewayId.SerializeToString,
+            tasuki_dot_wire_dot_v1_dot_worker__pb2.Load.FromString,
             options,
             channel_credentials,
             insecure,

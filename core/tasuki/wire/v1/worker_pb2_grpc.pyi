@@ -39,11 +39,11 @@ class WorkerStub:
     """Sends the worker's identity once, then stays open. The worker is alive while it does."""
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.ModelDescription]
     """All that a gateway needs, so that it has no model files of its own."""
-    SetPeers: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Peers, _worker_pb2.Nothing]
-    """The workers to keep links to. Returns once each new one has been tried."""
+    WatchLoad: _grpc.UnaryStreamMultiCallable[_worker_pb2.GatewayId, _worker_pb2.Load]
+    """Sent at once, and then whenever it has changed, at most ten times a second."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.WorkerStatus]
     Export: _grpc.StreamStreamMultiCallable[_worker_pb2.HandoffRequest, _worker_pb2.HandoffReply]
-    """A handoff of pages that are already cached. It fails rather than compute or wait."""
+    """A handoff of pages that are already cached. It names fewer rather than compute or wait."""
     ReadPages: _grpc.UnaryStreamMultiCallable[_worker_pb2.PageNumbers, _worker_pb2.PageBytes]
     """The grpc transport. The bytes count only if a handoff then confirms that it held the pages."""
 
@@ -56,11 +56,11 @@ class WorkerAsyncStub(WorkerStub):
     """Sends the worker's identity once, then stays open. The worker is alive while it does."""
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.ModelDescription]  # type: ignore[assignment]
     """All that a gateway needs, so that it has no model files of its own."""
-    SetPeers: _aio.UnaryUnaryMultiCallable[_worker_pb2.Peers, _worker_pb2.Nothing]  # type: ignore[assignment]
-    """The workers to keep links to. Returns once each new one has been tried."""
+    WatchLoad: _aio.UnaryStreamMultiCallable[_worker_pb2.GatewayId, _worker_pb2.Load]  # type: ignore[assignment]
+    """Sent at once, and then whenever it has changed, at most ten times a second."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.WorkerStatus]  # type: ignore[assignment]
     Export: _aio.StreamStreamMultiCallable[_worker_pb2.HandoffRequest, _worker_pb2.HandoffReply]  # type: ignore[assignment]
-    """A handoff of pages that are already cached. It fails rather than compute or wait."""
+    """A handoff of pages that are already cached. It names fewer rather than compute or wait."""
     ReadPages: _aio.UnaryStreamMultiCallable[_worker_pb2.PageNumbers, _worker_pb2.PageBytes]  # type: ignore[assignment]
     """The grpc transport. The bytes count only if a handoff then confirms that it held the pages."""
 
@@ -84,12 +84,12 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """All that a gateway needs, so that it has no model files of its own."""
 
     @_abc_1.abstractmethod
-    def SetPeers(
+    def WatchLoad(
         self,
-        request: _worker_pb2.Peers,
+        request: _worker_pb2.GatewayId,
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.Nothing, _abc.Awaitable[_worker_pb2.Nothing]]:
-        """The workers to keep links to. Returns once each new one has been tried."""
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Load], _abc.AsyncIterator[_worker_pb2.Load]]:
+        """Sent at once, and then whenever it has changed, at most ten times a second."""
 
     @_abc_1.abstractmethod
     def GetStatus(
@@ -104,7 +104,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.HandoffRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.HandoffReply], _abc.AsyncIterator[_worker_pb2.HandoffReply]]:
-        """A handoff of pages that are already cached. It fails rather than compute or wait."""
+        """A handoff of pages that are already cached. It names fewer rather than compute or wait."""
 
     @_abc_1.abstractmethod
     def ReadPages(

@@ -1,0 +1,121 @@
+"""The subcommands."""
+
+import importlib
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from tasuki import addresses, host
+from tasuki.child import run_alone
+from tasuki.cli import options
+from tasuki.cli.options import Front, Post, with_groups
+from tasuki.errors import StartupError
+from tasuki.launcher.placement import Wishes, count_gpus
+from tasuki.launcher.preflight import prepare_model
+from tasuki.launcher.serve import Deployment, launch
+from tasuki.settings import (
+    ClusterOptions,
+    EngineOptions,
+    GatewaySettings,
+    HostShare,
+    Placement,
+    Role,
+    WorkerSettings,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VARIABLES = {"auto_envvar_prefix": "TASUKI"}
+
+Model = Annotated[
+    str, typer.Argument(envvar="TASUKI_MODEL", help="A Hugging Face name, or a folder.")
+]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tasuki {version('tasuki')}")
+        raise typer.Exit
+
+
+@app.callback()
+def tasuki(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """An LLM server that splits prefill from decode."""
+
+
+@app.command(context_settings=VARIABLES)
+@with_groups(
+    front=options.front, wishes=options.wishes, engine=options.engine, cluster=options.cluster
+)
+def serve(
+    front: Front,
+    wishes: Wishes,
+    engine: EngineOptions,
+    cluster: ClusterOptions,
+    model: Model = DEFAULT_MODEL,
+) -> None:
+    """Serve a model through a gateway, prefill workers and decode workers on this machine."""
+    where = front.host, front.port, front.grpc_port
+    launch(Deployment(model, *where, wishes, engine, front.options, cluster))
+
+
+@app.command(context_settings=VARIABLES)
+@with_groups(front=options.front, cluster=options.cluster)
+def gateway(front: Front, cluster: ClusterOptions) -> None:
+    """Run one gateway of a cluster."""
+    _check_cluster(cluster, front.host)
+    http = addresses.bind(front.host, front.port, "--port")
+    addresses.bind(front.host, front.grpc_port, "--grpc-port").close()
+    grpc_address = addresses.join(front.host, front.grpc_port)
+    _become("gateway", GatewaySettings(http.detach(), grpc_address, 0, front.options, cluster))
+
+
+def _worker_command(role: Role) -> Callable[..., None]:
+    @with_groups(post=options.post, engine=options.engine, cluster=options.cluster)
+    def worker(
+        post: Post, engine: EngineOptions, cluster: ClusterOptions, model: Model = DEFAULT_MODEL
+    ) -> None:
+        _check_cluster(cluster, post.endpoint.host)
+        addresses.bind(post.endpoint.host, post.endpoint.port, "--port").close()
+        device = post.device if post.device != "auto" else "cuda:0" if count_gpus() else "cpu"
+        folder = prepare_model(model, engine, [Placement(device)])
+        settings = WorkerSettings(
+            role=role,
+            name=role,
+            model_names=post.names or (model,),
+            folder=str(folder),
+            host=HostShare(1, host.available_memory()),
+            placement=Placement(device),
+            options=engine,
+            cluster=cluster,
+            endpoint=post.endpoint,
+        )
+        _become(role, settings)
+
+    return worker
+
+
+for _role in Role:
+    _help = f"Run one {_role} worker of a cluster."
+    app.command(_role, help=_help, context_settings=VARIABLES)(_worker_command(_role))
+
+
+def _check_cluster(cluster: ClusterOptions, listening_on: str) -> None:
+    if not cluster.redis:
+        raise StartupError("--redis is required: it is how the services find each other")
+    if not (cluster.secret or addresses.is_loopback(listening_on)):
+        raise StartupError(
+            f"others can reach {listening_on}: give every service a --cluster-secret"
+        )
+
+
+def _become(service: str, settings: object) -> NoReturn:
+    """By name, since the core imports no service, and a gateway must never import torch."""
+    run_alone(importlib.import_module(f"tasuki_{service}.__main__").main, settings)

@@ -1,0 +1,69 @@
+"""What goes into one step, from among the sequences that have pages."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.scheduling.turns import Turns
+
+Plan: TypeAlias = tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    vocabulary: int
+    sequences: int  # running or fetching; the rest wait
+    prompt_tokens: int  # in one step, beside a token for each stream
+    smallest_chunk: int  # of a prompt: fewer tokens would take nearly as long
+
+
+@dataclass(frozen=True)
+class StepPlanner:
+    cache: KvCache
+    limits: Limits
+    pace: Pace
+    turns: Turns
+
+    def plan(self, wanting: list[Sequence]) -> Plan:
+        """Every stream has a token, and prompts have the budget. Batch work has all that only when
+        it is alone. Otherwise it has the rows that hide in the time that reading weights takes."""
+        foremost = [s for s in wanting if not s.request.batch] or wanting
+        streams = [s.plan_to(s.length) for s in foremost if s.decoding]
+        budget = min(self.limits.prompt_tokens, self.pace.slack if streams else float("inf"))
+        prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk))
+        if len(foremost) < len(wanting):
+            used = sum(chunk.end - chunk.start for chunk in streams + prompts)
+            rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used
+            batch = [s for s in wanting if s.request.batch]
+            extra = [s.plan_to(s.length) for s in [s for s in batch if s.decoding][: max(rows, 0)]]
+            streams += extra
+            if rows > len(extra):
+                prompts += self._prompts(batch, rows - len(extra), 1)
+        return (*streams, *prompts)
+
+    def _prompts(self, sequences: list[Sequence], budget: float, least: int) -> Iterator[Chunk]:
+        """The first always advances. Others join it only if they can finish, since a part of a
+        prompt would delay the first tokens of this step and bring none of its own."""
+        prompts = self.turns.order_prompts(s for s in sequences if s.prompting)
+        if not prompts:
+            return
+        coming = {name for each in sequences for name in self.cache.names_in_flight(each)}
+        for sequence in prompts:
+            if not sequence.in_flight:
+                self.cache.catch_up(sequence)
+                if self.cache.next_name(sequence) in coming:  # it will be a cache hit in a moment
+                    continue
+            start = sequence.planned
+            affordable = max(self.pace.tokens_within(budget, start), least)
+            if not least and sequence.length - start > affordable:
+                return
+            end = min(sequence.length, start + min(affordable, self.limits.prompt_tokens))
+            work = self.pace.work(start, end)
+            budget, least = budget - work, 0
+            self.turns.charge(sequence, work)
+            yield sequence.plan_to(end)
+            coming.update(self.cache.names_in_flight(sequence))

@@ -1,0 +1,51 @@
+"""Whether there is room for one more request to a model. No I/O."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tasuki.settings import GatewayOptions
+from tasuki_gateway.errors import Overloaded
+
+QUEUED_FOR_EACH_PLACE = 3
+
+
+@dataclass(frozen=True)
+class Ticket:
+    tenant: str
+    batch: bool
+
+
+class Admission:
+    """Batch work never counts against interactive work, which can take its place on a worker."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        self._options = options
+        self._open: Counter[Ticket] = Counter()
+
+    def enter(self, ticket: Ticket, places: int, elsewhere: int) -> bool:
+        """Workers run `places` requests at once, and other gateways have `elsewhere` open.
+
+        Returns whether its key has less than a fair share, which no other key can take from it.
+        """
+        queued = self._options.max_queued
+        limit = places + (QUEUED_FOR_EACH_PLACE * places if queued is None else queued)
+        by_tenant = Counter({ticket.tenant: 0})
+        for other, count in self._open.items():
+            if ticket.batch or not other.batch:
+                by_tenant[other.tenant] += count
+        # Whose requests the other gateways have is not known, so they count as one more key's.
+        keys = min(len(by_tenant) + bool(elsewhere), len(self._options.api_keys))
+        entitled = keys > 1 and by_tenant[ticket.tenant] < limit / keys
+        if not entitled and by_tenant.total() + elsewhere >= limit:
+            raise Overloaded(f"the queue is full, with {limit} requests open: try again shortly")
+        self._open[ticket] += 1
+        return entitled
+
+    def check_wait(self, queue_s: float) -> None:
+        if queue_s > self._options.max_queue_time:
+            raise Overloaded(
+                f"the queue is full, with {queue_s:.0f} s of prompts: try again shortly"
+            )
+
+    def leave(self, ticket: Ticket) -> None:
+        self._open -= Counter([ticket])
