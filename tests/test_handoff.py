@@ -216,9 +216,11 @@ async def test_a_copy_that_cannot_be_stopped_keeps_its_pages_but_not_its_request
         tokens, report = await running.generate(prompt, 20)
         await until(lambda: not running.decode.engine.load.running)
         assert (report.prefill_worker, running.decode.engine.load.pages_in_use) == ("", 7)
+        assert not running.decode.links.up
         resume.set()
         await running.settle()
-        assert (await running.generate(prompt, 20))[0] == tokens
+        await until(lambda: running.decode.links.up)
+        assert (await running.generate(random_tokens(50), 2))[1].transport == "nixl"
     oracle(folder).assert_greedy(prompt, tokens)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
-from tasuki.scheduling.events import Failed, Fetch, Token
+from tasuki.scheduling.events import Abandoned, Failed, Fetch, Token
 from tasuki.scheduling.names import cache_identity, page_names, root_name
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.scheduler import Scheduler
@@ -201,6 +201,16 @@ def test_batch_work_gives_up_its_place_and_loses_no_token(scarce):
     assert "urgent" in rig.step()
     rig.finish()
     assert Counter(event.id for event in rig.events) == {"a": 10, "b": 10, "urgent": 3}
+
+
+def test_batch_work_gives_way_on_both_sides_of_a_handoff():
+    decode, prefill = Rig(sequences=1), Rig(sequences=1)
+    decode.add("batch", range(900), source=lambda _: Source("peer", 900), batch=True)
+    prefill.scheduler.add("batch", Request("", tuple(range(900)), 1, batch=True), 0, hold_from=0)
+    for rig, news in ((decode, Abandoned), (prefill, Failed)):
+        rig.step()
+        rig.add("urgent", [1])
+        assert rig.step() == {"urgent": 1} and news in map(type, rig.events)
 
 
 @pytest.mark.parametrize("sequences", [2, 64])

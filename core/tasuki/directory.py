@@ -89,8 +89,11 @@ class Directory:
                 socket_connect_timeout=DEADLINE_S,
                 retry=Retry(NoBackoff(), 0),
             )
-        except ValueError:
-            raise StartupError("--redis must be like redis://:PASSWORD@HOST:6379") from None
+            pool.connection_class(**pool.connection_kwargs)  # checks the options, and no more
+        except (ValueError, TypeError):
+            raise StartupError(
+                "--redis must be like redis://:PASSWORD@HOST:6379, or rediss:// with ssl options"
+            ) from None
         self._redis = Redis.from_pool(pool)
         self._renew, self._list, self._lookup = map(
             self._redis.register_script, (_RENEW, _LIST, _LOOKUP)

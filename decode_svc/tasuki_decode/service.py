@@ -17,7 +17,7 @@ from tasuki.wire.mailbox import Mailbox
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from tasuki.worker.prefixes import Owned
-from tasuki.worker.worker import News, Worker
+from tasuki.worker.worker import News, Opener, Worker
 from tasuki_decode.placement import Options
 
 UPDATES_IN_A_MESSAGE = 8192  # about 1 MB at most
@@ -54,7 +54,7 @@ class Session:
         self._worker = worker
         # A stream can come back on a new call while its old one is still being cleared away.
         self._namespace = uuid.uuid4().hex
-        self._open: dict[str, tuple[str, bool]] = {}  # its key in `worker.open_requests`
+        self._open: dict[str, Opener] = {}
         # If the gateway stops reading, keepalive ends the call long before this grows large.
         self._updates: Mailbox[pb.Update] = Mailbox()
 
@@ -67,8 +67,8 @@ class Session:
             always_split=worker.options.split is Split.ALWAYS,
         )
         sourcing = options.choose if options.prefill or options.owned else None
-        self._open[request.id] = gateway, request.batch
-        worker.open_requests[gateway, request.batch] += 1
+        self._open[request.id] = opener = Opener(gateway, request.tenant, request.batch)
+        worker.open_requests[opener] += 1
         id, relay = self._namespace + request.id, partial(self._relay, request.id)
         worker.start(id, lambda scheduler: scheduler.add(id, request, now, sourcing), relay)
 

@@ -22,24 +22,23 @@ class Admission:
         self._options = options
         self._open: Counter[Ticket] = Counter()
 
-    def enter(self, ticket: Ticket, places: int, elsewhere: int) -> bool:
+    def enter(self, ticket: Ticket, places: int, elsewhere: Counter[Ticket]) -> bool:
         """Workers run `places` requests at once, and other gateways have `elsewhere` open.
 
-        Returns whether its key has less than a fair share, which no other key can take from it.
+        Returns whether its key has less than its share of those places. If so, it is served ahead
+        of other keys' queues, and need not be refused for their length.
         """
         queued = self._options.max_queued
         limit = places + (QUEUED_FOR_EACH_PLACE * places if queued is None else queued)
         by_tenant = Counter({ticket.tenant: 0})
-        for other, count in self._open.items():
+        for other, count in (self._open + elsewhere).items():
             if ticket.batch or not other.batch:
                 by_tenant[other.tenant] += count
-        # Whose requests the other gateways have is not known, so they count as one more key's.
-        keys = min(len(by_tenant) + bool(elsewhere), len(self._options.api_keys))
-        entitled = keys > 1 and by_tenant[ticket.tenant] < limit / keys
-        if not entitled and by_tenant.total() + elsewhere >= limit:
+        own, keys = by_tenant[ticket.tenant], len(by_tenant)
+        if by_tenant.total() >= limit and own >= limit / keys:
             raise Overloaded(f"the queue is full, with {limit} requests open: try again shortly")
         self._open[ticket] += 1
-        return entitled
+        return keys > 1 and own < places / keys
 
     def check_wait(self, queue_s: float) -> None:
         if queue_s > self._options.max_queue_time:

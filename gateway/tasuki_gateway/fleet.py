@@ -29,8 +29,8 @@ class Fleet:
     ) -> None:
         self.teams: dict[str, Team] = {}
         self.refused: dict[str, str] = {}  # why each listed worker is not in use
-        self.roster = Roster(self._follow, lambda worker: self.refused.pop(worker.id, None))
-        self.unusable_model: str | None = None
+        self.roster = Roster(self._follow, self._forget)
+        self.unusable: set[str] = set()  # of those, the ones that we can reach
         self._id = secrets.token_hex(8)
         self._cluster = cluster
         self._options = options
@@ -54,39 +54,47 @@ class Fleet:
                 async with self._one_at_a_time:
                     team = await self._team_for(worker)
                     team.add(member)
-                self.refused.pop(listed.id, None)
+                self._forget(listed)
                 await self._serve(team, member)
         except* (*CALL_FAILURES, StartupError) as errors:
             why = describe_failure(errors)
             if listed.id not in self.refused:
                 log.warning("worker not in use", worker=listed.id, address=listed.address, why=why)
             self.refused[listed.id] = why
+            if errors.subgroup(StartupError):
+                self.unusable.add(listed.id)
+
+    def _forget(self, worker: Registration) -> None:
+        self.refused.pop(worker.id, None)
+        self.unusable.discard(worker.id)
 
     async def _team_for(self, worker: Attachment) -> Team:
         """A model's name passes to other weights only once no worker has the old ones."""
         identity, connection = worker.identity, worker.connection
         name = identity.model_names[0]
+        others = (team for key, team in self.teams.items() if key != name and team.members)
+        if taken := {each for team in others for each in team.model.names} & {
+            *identity.model_names
+        }:
+            raise StartupError(f"{min(taken)} is already a name of another model")
         if team := self.teams.get(name):
             if not (mismatch := team.mismatch(identity)):
                 return team
             if team.members:
                 raise StartupError(mismatch)
         description = await connection.worker.Describe(pb.Nothing(), metadata=connection.metadata)
-        try:
-            model = await asyncio.to_thread(ServedModel, description, identity, self._options)
-        except StartupError as error:
-            self.unusable_model = str(error)
-            self._announce()
-            raise
+        model = await asyncio.to_thread(ServedModel, description, identity, self._options)
         log.info("model", name=name, max_model_len=model.context, **model.sampling_defaults)
         gc.freeze()  # or a full collection would walk the vocabulary in the middle of a stream
+        if team:
+            team.replaced = True
         team = self.teams[name] = Team(model, identity, self._options)
         return team
 
     async def _serve(self, team: Team, member: Member) -> None:
         """For as long as the worker lives."""
         log.info("worker joined", worker=member.identity.id)
-        self._announce()
+        self.announce()
         try:
             async with asyncio.TaskGroup() as tasks:
                 if member.decode:
@@ -96,12 +104,12 @@ class Fleet:
                     team.note_load()
                     if member.load.draining:
                         team.review()
-                        self._announce()
+                        self.announce()
         finally:
             team.remove(member)
             self._on_loss(team, member)
-            self._announce()
+            self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         self._changed.set()
         self._changed.clear()

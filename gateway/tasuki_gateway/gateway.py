@@ -36,7 +36,7 @@ class Gateway:
         self.keys = Keys(options.api_keys, cluster.secret)
         self.directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
         self.fleet = Fleet(cluster, options, self._move_answers)
-        self.draining = False
+        self.draining = self._stopped = False
         self._options = options
         self._open = 0
         self._answers: set[Answer] = set()
@@ -56,8 +56,11 @@ class Gateway:
 
     def find_model(self, name: str) -> tuple[str, Team]:
         listed = self._listed()
-        if not name and len(set(listed.values())) > 1:
-            raise BadField("model", f"is required, since there are several: {', '.join(listed)}")
+        # Even if the others have no worker now: an answer must never come from the wrong model.
+        if not name and len(self.fleet.teams) > 1:
+            raise BadField(
+                "model", f"is required, since there are several: {', '.join(self.fleet.teams)}"
+            )
         name = name or next(iter(listed))
         # One whose workers are all restarting is not listed, but a request may wait for it.
         known = (team for team in self.fleet.teams.values() if name in team.model.names)
@@ -99,7 +102,8 @@ class Gateway:
                     await asyncio.sleep(0.05)
 
     def end_answers(self) -> None:
-        self.draining = True
+        self.draining = self._stopped = True
+        self.fleet.announce()
         for answer in list(self._answers):
             answer.fail(Unavailable("the server stopped before the answer was complete"))
 
@@ -121,12 +125,12 @@ class Gateway:
         }
 
     def _listed(self) -> dict[str, Team]:
-        """By each of their names. The operator's names apply while there is only one model."""
+        """By each of their names. The operator's names apply until a second model is seen."""
         every = list(self.fleet.teams.values())
         teams = [team for team in every if team.members] or every
         if not teams:
             raise Unavailable("no worker has loaded a model yet")
-        if len(teams) == 1 and self._options.served_model_names:
+        if len(every) == 1 and self._options.served_model_names:
             return dict.fromkeys(self._options.served_model_names, teams[0])
         return {name: team for team in teams for name in team.model.names}
 
@@ -139,6 +143,8 @@ class Gateway:
         try:
             async with asyncio.timeout(WORKER_WAIT_S):
                 while not (routed := team.choose(request, cached)):
+                    if self._stopped or team.replaced:
+                        raise Unavailable("the server stopped, or its model changed: try again")
                     await self.fleet.changed()
         except TimeoutError:
             raise Unavailable("no decode worker is running") from None

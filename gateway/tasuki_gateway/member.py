@@ -34,7 +34,8 @@ class Member:
         before, self.load = self.load, await read_message(self._loads)
         self.standing.busy_until = time.monotonic() + self.load.interactive_backlog_s
         self.standing.batch_until = self.standing.busy_until + self.load.batch_backlog_s
-        self.standing.streams += self.load.other_interactive - before.other_interactive
+        self.standing.streams += sum(self.load.other_interactive.values())
+        self.standing.streams -= sum(before.other_interactive.values())
 
     async def status(self) -> dict[str, Any]:
         connection = self._connection

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import structlog
 import uvicorn
@@ -14,7 +14,7 @@ import uvicorn
 from tasuki import addresses
 from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.errors import StartupError
-from tasuki.settings import GatewayOptions, GatewaySettings
+from tasuki.settings import GatewayOptions, GatewaySettings, Registration
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.grpc_front import GrpcFront
@@ -62,13 +62,12 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(http.serve([listener]))
         tasks.create_task(roster.run())
-        tasks.create_task(lifetime.watch_workers(partial(roster.update, "launcher")))
         if gateway.directory:
             tasks.create_task(gateway.directory.watch(partial(roster.update, "redis")))
         tasks.create_task(_keep_health(gateway, grpc_front))
         if settings.workers:
             tasks.create_task(
-                _report_ready(gateway, settings.workers, grpc_front.address, lifetime)
+                _follow_launcher(gateway, settings.workers, grpc_front.address, lifetime)
             )
         await until_stopped(drain)
         gateway.end_answers()
@@ -100,14 +99,28 @@ async def _keep_health(gateway: Gateway, grpc_front: GrpcFront) -> NoReturn:
         await gateway.fleet.changed()
 
 
-async def _report_ready(gateway: Gateway, workers: int, address: str, lifetime: Lifetime) -> None:
-    """Once the launcher's workers have all joined, and have tried their links to each other."""
+async def _follow_launcher(
+    gateway: Gateway, workers: int, address: str, lifetime: Lifetime
+) -> None:
+    """Reports once the launcher's own workers have joined, and tried their links to each other."""
+    own: set[str] = set()
 
-    def complete(status: dict[str, Any]) -> bool:
-        return sum(len(worker["links"]) >= workers - 1 for worker in status["workers"]) >= workers
+    def listed(registrations: list[Registration]) -> None:
+        own.clear()
+        own.update(each.id for each in registrations)
+        gateway.fleet.roster.update("launcher", registrations)
 
-    while not complete(status := await gateway.status()):
-        if gateway.fleet.unusable_model:
-            raise StartupError(gateway.fleet.unusable_model)
-        await asyncio.sleep(0.02)
-    lifetime.report(Started(address, status=status))
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(lifetime.watch_workers(listed))
+        while True:
+            status = await gateway.status()
+            for id in own & gateway.fleet.unusable:
+                raise StartupError(gateway.fleet.refused[id])
+            ours = [each for each in status["workers"] if each["id"] in own]
+            for worker in ours:
+                worker["links"] = [link for link in worker["links"] if link["peer"] in own]
+            if sum(len(worker["links"]) == workers - 1 for worker in ours) == workers:
+                break
+            await asyncio.sleep(0.02)
+        models = [model for model in status["models"] if model["id"] == ours[0]["model"]]
+        lifetime.report(Started(address, status=status | {"workers": ours, "models": models}))

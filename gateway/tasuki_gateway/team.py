@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from dataclasses import asdict, replace
 from statistics import fmean
 
@@ -28,7 +29,10 @@ class Team:
         self._prefills: list[Member] = []
         self._first = first
         self._places = first.max_num_seqs
+        self.replaced = False  # its name has passed to other weights
+        # Summaries of the workers' reports, made when first needed after each.
         self._speeds: Speeds | None = None
+        self._elsewhere: Counter[Ticket] | None = None
 
     def mismatch(self, worker: pb.Identity) -> str | None:
         if worker.cache_identity != self._first.cache_identity:
@@ -56,17 +60,23 @@ class Team:
         willing = [member for member in self.members.values() if not member.load.draining]
         self.decoders = [member for member in willing if member.decode]
         self._prefills = [member for member in willing if not member.decode]
+        self.note_load()
+        if names := [name for each in self.members.values() for name in each.identity.model_names]:
+            self.model.names = tuple(dict.fromkeys(names))
         if self.decoders:
             self.model.context = min(member.identity.max_model_len for member in self.decoders)
             self._places = sum(member.identity.max_num_seqs for member in self.decoders)
 
     def note_load(self) -> None:
-        self._speeds = None
+        self._speeds = self._elsewhere = None
 
     def enter(self, ticket: Ticket) -> bool:
-        loads = [member.load for member in self.decoders]
-        elsewhere = sum(load.other_interactive + ticket.batch * load.other_batch for load in loads)
-        return self.admission.enter(ticket, self._places, elsewhere)
+        if self._elsewhere is None:
+            self._elsewhere = Counter()
+            for load in (member.load for member in self.decoders):
+                for batch, counts in ((False, load.other_interactive), (True, load.other_batch)):
+                    self._elsewhere.update({Ticket(x, batch): n for x, n in counts.items()})
+        return self.admission.enter(ticket, self._places, self._elsewhere)
 
     async def find_pages(self, request: Request, directory: Directory | None) -> dict[str, int]:
         """The prompt's cached tokens, by worker. Redis is asked only if there is a choice."""
@@ -81,12 +91,12 @@ class Team:
         }
 
     def choose(self, request: Request, cached: dict[str, int]) -> tuple[Route, Wanted] | None:
-        """None if no decode worker could finish it."""
-        longest = len(request.prompt) + request.max_tokens
-        decoders = [m.standing for m in self.decoders if m.identity.max_model_len >= longest]
-        if not decoders:
-            return None
+        """None if no decode worker can take it. One with room for the whole answer is preferred."""
         length = len(request.prompt)
+        able = [m for m in self.decoders if m.identity.max_model_len > length]
+        roomy = [m for m in able if m.identity.max_model_len >= length + request.max_tokens]
+        if not (decoders := [member.standing for member in roomy or able]):
+            return None
         prefills = [m.standing for m in self._prefills if m.identity.max_model_len > length]
         wanted = Wanted(length, request.max_tokens, request.batch, cached, time.monotonic())
         return route(wanted, decoders, prefills, self._mean_speeds()), wanted

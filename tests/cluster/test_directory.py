@@ -121,7 +121,10 @@ async def test_rediss_checks_the_certificate_and_the_password(tmp_path):
         server.stop()
 
 
-@pytest.mark.parametrize("url", ["localhost:6379", "http://host", "redis://:hush@host:port"])
+@pytest.mark.parametrize(
+    "url",
+    ["localhost:6379", "http://host", "redis://host?ssl_ca_certs=x", "redis://:hush@host:port"],
+)
 def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(StartupError, match="--redis must be like") as caught:
         Directory(url, "")

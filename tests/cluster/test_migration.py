@@ -57,12 +57,15 @@ def test_a_request_that_kills_workers_gets_an_error_and_cannot_take_them_all(scr
         assert len(gateway.workers()) == 1 and gateway.text("W") == "XYZ"
 
 
-def test_the_watchdog_ends_a_wedged_worker_and_its_stream_moves(scripted_folder):
+def test_the_watchdog_ends_a_wedged_worker_and_its_stream_moves_even_to_a_smaller_context(
+    scripted_folder,
+):
     wedging = patched("plan[0].end == 50 and time.sleep(600)")
     with Cluster() as cluster:
         wedged = cluster.worker("decode", scripted_folder, "--watchdog-timeout", 5, program=wedging)
         (gateway := cluster.gateway()).sees(wedged)
-        stream, _ = counting(gateway), cluster.worker("decode", scripted_folder)
+        stream = counting(gateway, max_tokens=60_000)
+        cluster.worker("decode", scripted_folder, "--max-model-len", COUNT + 1)
         assert "".join(chunk.choices[0].text for chunk in stream) == DIGITS
         assert wedged.process.wait(10) == 1 and wedged.logged(event="wedged")
 
@@ -85,3 +88,15 @@ def test_draining_services_take_no_new_work_and_let_streams_finish(scripted_fold
         gateway.process.terminate()
         assert "".join(chunk.choices[0].text for chunk in stream) == DIGITS
         assert gateway.process.wait(10) == 0
+
+
+def test_a_request_that_waits_for_a_worker_is_told_when_the_gateway_stops(scripted_folder):
+    with Cluster("--drain-timeout", 0) as cluster, ThreadPoolExecutor(1) as client:
+        (gateway := cluster.gateway()).sees(worker := cluster.worker("decode", scripted_folder))
+        worker.process.kill()
+        gateway.sees()
+        waiting = client.submit(gateway.call, "/v1/completions", {"prompt": "W"})
+        with pytest.raises(TimeoutError):
+            waiting.result(0.5)
+        gateway.process.terminate()
+        assert waiting.result(10)[0] == 503

@@ -63,7 +63,8 @@ def test_only_batch_work_waits_behind_batch_work():
 
 
 def admitted(admission, tenant, batch=False, elsewhere=0):
-    """How many more it is let in, of 100."""
+    """How many more it is let in. The nameless tenant has `elsewhere` at other gateways."""
+    elsewhere = Counter({Ticket("", False): elsewhere})
     for count in range(100):
         try:
             admission.enter(Ticket(tenant, batch), places=4, elsewhere=elsewhere)
@@ -87,6 +88,7 @@ def test_a_flood_cannot_take_another_keys_share(flood_is_elsewhere):
     elsewhere = 16 * flood_is_elsewhere
     assert flood_is_elsewhere or admitted(admission, "flood") == 16
     assert admitted(admission, "quiet", elsewhere=elsewhere) == 8
+    assert admitted(admission, "" if flood_is_elsewhere else "flood", elsewhere=elsewhere) == 0
 
 
 def test_batch_work_never_keeps_interactive_work_out():

@@ -1,5 +1,6 @@
 """API keys, tenants, the cluster secret and TLS."""
 
+import os
 import socket
 import ssl
 from pathlib import Path
@@ -159,3 +160,7 @@ def test_by_default_nothing_listens_beyond_loopback(smol):
 )
 def test_an_unsafe_start_is_refused(command, cause):
     assert cause in refusal(command=command.split())
+
+
+def test_a_key_that_failed_to_arrive_does_not_open_the_server():
+    assert "empty" in refusal(env=os.environ | {"TASUKI_API_KEY": " "})

@@ -11,8 +11,8 @@ import pytest
 from tasuki.wire.v1.generation_pb2 import GenerateRequest
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
 from tests.support.checkpoints import SMOL, edit_json
-from tests.support.cluster import Cluster, Redis
-from tests.support.server import refusal, wait_for
+from tests.support.cluster import SECRET, Cluster, Redis, free_port
+from tests.support.server import Server, refusal, wait_for
 
 COMPLETIONS = "/v1/completions"
 
@@ -69,6 +69,21 @@ def test_models_share_a_gateway_and_a_mismatched_worker_is_refused(scripted_fold
         odd["template"].process.kill()
         first.process.kill()  # an upgrade: the name passes on once the old weights have gone
         gateway.sees(second, odd["weights"])
+        second.process.kill()
+        gateway.sees(odd["weights"])
+        assert gateway.call(COMPLETIONS, {"prompt": "W"})[0] == 400, "it might have meant the other"
+
+
+def test_serve_joins_a_cluster_but_waits_for_and_drains_its_own_workers(scripted_folder, tiny):
+    with Cluster() as cluster:
+        assert cluster.worker("decode", tiny("llama")).id
+        assert cluster.worker("decode", tiny("llama"), "--advertise", f"127.0.0.1:{free_port()}").id
+        joining = "--redis", cluster.redis.url, "--cluster-secret", SECRET, "--transport", "shm"
+        with Server(scripted_folder, *joining) as server:
+            assert f"serving {scripted_folder}" in server.summary
+            assert server.text("W", model=str(scripted_folder)) == "XYZ"
+            server.process.terminate()
+            assert server.process.wait(20) == 0 and len(server.logged(event="draining")) == 3
 
 
 @pytest.fixture(scope="module")

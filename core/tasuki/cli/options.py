@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,6 +100,8 @@ def front(
     ] = GatewayOptions.max_queue_time,
 ) -> Front:
     host, keys = host.strip("[]"), tuple(key.strip() for key in api_key or ())
+    if not keys and "TASUKI_API_KEY" in os.environ:  # typically, a secret that failed to arrive
+        raise StartupError("TASUKI_API_KEY is set, but empty")
     if not all(key and key.isascii() and key.isprintable() for key in keys):
         raise StartupError("an --api-key is empty, or has characters that a header cannot carry")
     if not (keys or allow_unauthenticated or addresses.is_loopback(host)):

@@ -78,7 +78,7 @@ class Launcher:
             http_socket=http.fileno(),
             grpc_address=addresses.join(deployment.host, deployment.grpc_port),
             workers=len(workers),
-            options=deployment.gateway,
+            options=replace(deployment.gateway, served_model_names=()),  # the workers have them
             cluster=cluster,
         )
         self._gateway = Supervised(
@@ -109,11 +109,12 @@ class Launcher:
             raise first_cause(errors) from None
 
     async def _drain(self) -> None:
-        """The workers have nothing left to do once the gateway's streams have ended."""
+        """The workers go last. Other gateways may have streams on them too."""
         self._http.close()  # or connections would queue on our copy of it
         for child in (self._gateway, *self._workers):
             child.retire()
         await self._gateway.drain()
+        await asyncio.gather(*(worker.drain() for worker in self._workers))
 
     def _make_workers(
         self, places: Workers, folder: Path, cluster: ClusterOptions

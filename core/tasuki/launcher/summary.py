@@ -47,7 +47,7 @@ def _curl_line(url: str, chat: bool, keyed: bool) -> str:
     route, body = "completions", dict[str, Any](prompt=[1, 2, 3], max_tokens=64)
     if chat:
         question = {"role": "user", "content": "Why do relay runners hand on a sash?"}
-        route, body = "chat/completions", {"messages": [question]}
+        route, body = "chat/completions", {"messages": [question], "max_tokens": 128}
     header, data = "Content-Type: application/json", json.dumps(body | {"stream": True})
     line = shlex.join(["curl", "-N", f"{url}/v1/{route}", "-H", header, "-d", data])
-    return line + (' -H "Authorization: Bearer $TASUKI_API_KEY"' if keyed else "")
+    return line + (' -H "Authorization: Bearer ${TASUKI_API_KEY%% *}"' if keyed else "")

@@ -25,7 +25,7 @@ from tasuki.scheduling.sources import Outlook, Source, Sourcing
 from tasuki.scheduling.steps import Limits, Plan, StepPlanner
 from tasuki.scheduling.turns import Turns, first_to_yield
 
-FETCHING_SHARE = 0.5  # of the pool: pages that wait on a peer cannot be preempted
+FETCHING_SHARE = 0.5  # of the pool: pages that wait on a peer do no work meanwhile
 
 
 @dataclass(frozen=True)
@@ -199,15 +199,23 @@ class Scheduler:
         """False if a sequence must give up its pages, but a step is still using them."""
         for sequence in self._wanting():
             while sequence.pages and not self.cache.grow(sequence):
-                if not self._preempt(first_to_yield(self._running) or sequence):
+                if not self._preempt(
+                    first_to_yield(s for s in self._running if s.offered is None) or sequence
+                ):
                     return False
         return True
 
     def _preempt(self, sequence: Sequence) -> bool:
         if self._steps_planned > self._steps_applied:
             return False
-        self._running.remove(sequence)
-        self._requeue(sequence)
+        if sequence.fetch:
+            self.doubt_fetch(sequence.fetch)
+        elif sequence.offered is not None:  # its pages may have been named, so the hold must end
+            self._events.append(Failed(sequence.id, "batch work gave way"))
+            self.cancel(sequence.id)
+        else:
+            self._running.remove(sequence)
+            self._requeue(sequence)
         self._preemptions += 1
         return True
 
@@ -225,17 +233,19 @@ class Scheduler:
                 self._waiting.remove(sequence)
                 self._begin(sequence, now)
                 continue
-            victim = None if sequence.request.batch else first_to_yield(self._running)
-            if not (victim and victim.request.batch):
+            batch = (each for each in self._running + self._fetching if each.request.batch)
+            victim = None if sequence.request.batch else first_to_yield(batch)
+            if not victim:
                 break
             if not self._preempt(victim):
                 return False
         return True
 
     def _too_much_to_fetch(self, sequence: Sequence) -> bool:
-        if not (sequence.sourcing and self._fetching):
+        rivals = [s for s in self._fetching if s.request.batch <= sequence.request.batch]
+        if not (sequence.sourcing and rivals):
             return False
-        fetching = sum(len(each.fetch.pages) for each in self._fetching if each.fetch)
+        fetching = sum(len(each.fetch.pages) for each in rivals if each.fetch)
         uncached = len(sequence.tokens) - self.cache.cached_tokens(sequence)
         return fetching + self.cache.pages_for(uncached) > FETCHING_SHARE * self.cache.pool.total
 

@@ -36,7 +36,6 @@ class Turns:
         self._served[tenant] = max(self._served[tenant], busiest - 2 * work) + work
 
 
-def first_to_yield(running: Iterable[Sequence]) -> Sequence | None:
-    """Batch work, and then the youngest. Pages that are promised to a peer never give way."""
-    preemptible = (each for each in running if each.offered is None)
-    return max(preemptible, key=lambda s: (s.request.batch, s.arrived), default=None)
+def first_to_yield(candidates: Iterable[Sequence]) -> Sequence | None:
+    """Batch work, and then the youngest."""
+    return max(candidates, key=lambda s: (s.request.batch, s.arrived), default=None)

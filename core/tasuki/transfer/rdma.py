@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -52,6 +53,7 @@ class Agent:
         self.advertised = pb.NixlMemory(
             agent=metadata, address=block.data_ptr(), size=block.nbytes, gpu=block.device.index
         )
+        self._links: Counter[str] = Counter()
         self._readers = 0  # peers that may be reading our pages now
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
         self._reads: list[tuple[Any, Future[Any]]] = []
@@ -62,6 +64,16 @@ class Agent:
         future: Future[Any] = Future()
         self._jobs.put((work, future, transfer))
         return future
+
+    def meet(self, peer: pb.Identity) -> None:
+        """On the agent's thread. A link can be opened again before its old reads have ended."""
+        self._links[peer.id] += 1
+        self.nixl.add_remote_agent(peer.nixl.agent)
+
+    def part(self, peer: pb.Identity) -> None:
+        self._links -= Counter([peer.id])
+        if not self._links[peer.id]:
+            self.nixl.remove_remote_agent(peer.id)
 
     @contextmanager
     def attentive(self) -> Iterator[None]:
@@ -77,7 +89,8 @@ class Agent:
             with suppress(Empty):
                 pause = BUSY_POLL_S if self._reads or self._readers else IDLE_POLL_S
                 self._start(*self._jobs.get(timeout=pause))
-            self.nixl.get_new_notifs()
+            with suppress(Exception):  # a read that this concerns reports it too
+                self.nixl.get_new_notifs()
             self._reads = [read for read in self._reads if self._goes_on(*read, begun=True)]
 
     def _start(self, work: Callable[[], Any], future: Future[Any], transfer: bool) -> None:
@@ -141,11 +154,11 @@ class NixlTransport:
 
     async def close(self) -> None:
         """The peer is forgotten once its last read has ended, which is not waited for."""
-        agent, peer, reads = self._agent, self._peer.id, self._reads
+        agent, peer, reads = self._agent, self._peer, self._reads
 
         def forget(_: object = None) -> None:
             if not reads:
-                agent.submit(lambda: agent.nixl.remove_remote_agent(peer))
+                agent.submit(lambda: agent.part(peer))
 
         for read in list(reads):
             read.add_done_callback(forget)
@@ -156,7 +169,7 @@ class NixlTransport:
         found = torch.zeros_like(expected)
 
         def prepare() -> Any:
-            nixl.add_remote_agent(self._peer.nixl.agent)
+            self._agent.meet(self._peer)
             return nixl.register_memory(found)
 
         registered = await asyncio.wrap_future(self._agent.submit(prepare))

@@ -134,13 +134,21 @@ class Handoff:
     async def _pull(self, theirs: Sequence[int], ours: Sequence[int]) -> None:
         expected_s = self._link.token_copy_s * len(ours) * self._page_size
         overdue = asyncio.get_running_loop().call_later(
-            PULL_DEADLINE_S + PULL_PATIENCE * expected_s, self._doubt, "a copy is overdue"
+            PULL_DEADLINE_S + PULL_PATIENCE * expected_s, self._overdue
         )
         began = time.monotonic()
         try:
             await self._link.transport.pull(theirs, ours)
+        except Exception:
+            self._link.pull_failed(hopeless=False)
+            raise
         finally:
             overdue.cancel()
+        self._link.failed_pulls = 0
         self._copying_s += time.monotonic() - began
         self._pulled += len(ours)
         self._link.status.pages_pulled += len(ours)
+
+    def _overdue(self) -> None:
+        self._doubt("a copy is overdue")
+        self._link.pull_failed(hopeless=True)

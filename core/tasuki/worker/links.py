@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import structlog
 
@@ -18,6 +18,7 @@ log = structlog.get_logger()
 
 # Hopeful, so that a new link is tried, and thereby measured.
 FIRST_HANDOFF_S, FIRST_BYTES_A_SECOND = 0.002, 5e9
+MOST_FAILED_PULLS = 8
 
 
 @dataclass
@@ -27,9 +28,17 @@ class Link:
     status: pb.LinkStatus
     token_copy_s: float
     handoff_s: float = FIRST_HANDOFF_S  # beside the copying, and the peer's own time
+    failed_pulls: int = 0  # in a row
+    broken: asyncio.Event = field(default_factory=asyncio.Event)
 
     def fetch_s(self, tokens: int) -> float:
         return self.handoff_s + tokens * self.token_copy_s
+
+    def pull_failed(self, hopeless: bool) -> None:
+        """A transport that has stopped working ends its link, so that one is chosen afresh."""
+        self.failed_pulls += 1
+        if hopeless or self.failed_pulls >= MOST_FAILED_PULLS:
+            self.broken.set()
 
     def record(self, tokens: int, copying_s: float, rest_s: float) -> None:
         self.handoff_s = smoothed(self.handoff_s, max(rest_s, self.handoff_s / 2))
@@ -72,9 +81,22 @@ class Links:
             status.transport, status.reason = chosen.name, chosen.why
             token_copy_s = self._own.page_bytes / self._own.page_size / FIRST_BYTES_A_SECOND
             self.statuses[peer.id] = status
-            self.up[peer.id] = Link(attached.connection, chosen.transport, status, token_copy_s)
+            link = self.up[peer.id] = Link(
+                attached.connection, chosen.transport, status, token_copy_s
+            )
             log.info("link up", peer=peer.id, transport=chosen.name, why=chosen.why)
-            await attached.lost()
+            lost, broken = (
+                asyncio.ensure_future(attached.lost()),
+                asyncio.create_task(link.broken.wait()),
+            )
+            try:
+                await asyncio.wait([lost, broken], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                lost.cancel()
+                broken.cancel()
+            if lost.done():
+                await lost
+            raise Unusable(f"{chosen.name} has stopped carrying pages")
         finally:
             self.up.pop(peer.id, None)
             await chosen.transport.close()

@@ -61,12 +61,10 @@ class WorkerService(WorkerServicer):
 
 
 async def describe_load(worker: Worker, gateway: str) -> pb.Load:
-    def others(batch: bool) -> int:
-        counts = worker.open_requests.items()
-        return sum(n for (whose, kind), n in counts if whose != gateway and kind == batch)
-
     load = await worker.ask(_schedulers_part)
-    load.other_interactive, load.other_batch = others(batch=False), others(batch=True)
+    for opener, count in worker.open_requests.items():
+        if opener.gateway != gateway:
+            (load.other_batch if opener.batch else load.other_interactive)[opener.tenant] += count
     load.draining = worker.draining
     if links := worker.links.up.values():
         load.handoff_s = fmean(link.handoff_s for link in links)

@@ -45,7 +45,8 @@ async def stay_listed(worker: Worker, directory: Directory, own: Registration) -
 async def watch_for_wedging(worker: Worker) -> NoReturn:
     """Ends the process if a step or a copy overruns, since keepalive cannot see that.
 
-    If it is this loop that is stuck, faulthandler's own thread does the same.
+    If it is this loop that is stuck, faulthandler's own thread does the same, in twice the time.
+    It cannot tell that from being suspended for as long.
     """
     timeout, tick = worker.options.watchdog_timeout, min(worker.options.watchdog_timeout / 4, 1)
     watched: dict[str, Engine | Copier] = {

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tasuki.engine.loop import Command, Engine
 from tasuki.kernels.pages import PageMemory
@@ -20,6 +20,12 @@ from tasuki.worker.links import Links
 
 News: TypeAlias = Token | Ready | Failed
 Answer = TypeVar("Answer")
+
+
+class Opener(NamedTuple):
+    gateway: str
+    tenant: str
+    batch: bool
 
 
 class Worker:
@@ -38,7 +44,7 @@ class Worker:
         self.transports = transports
         self.links = Links(identity, transports, settings.cluster)
         self.draining = False
-        self.open_requests: Counter[tuple[str, bool]] = Counter()  # by gateway, and whether batch
+        self.open_requests: Counter[Opener] = Counter()
         self._listeners: dict[str, Callable[[News], None]] = {}
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._idle_since = 0.0

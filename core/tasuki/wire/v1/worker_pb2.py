@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tasuki.wire.v1 import generation_pb2 as tasuki_dot_wire_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btasuki/wire/v1/worker.proto\x12\x0etasuki.wire.v1\x1a\x1ftasuki/wire/v1/generation.proto\"\t\n\x07Nothing\"\x84\x03\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x16\n\x0e\x63\x61\x63he_identity\x18\x04 \x01(\x0c\x12\x17\n\npages_file\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x11\n\tpage_size\x18\x08 \x01(\r\x12\x12\n\npage_bytes\x18\t \x01(\x04\x12,\n\tgpu_pages\x18\n \x01(\x0b\x32\x19.tasuki.wire.v1.GpuHandle\x12\x0f\n\x07kernels\x18\x0b \x01(\t\x12\x13\n\x0bmodel_names\x18\x0c \x03(\t\x12\x1a\n\x12\x64\x65scription_digest\x18\r \x01(\x0c\x12\x14\n\x0cmax_num_seqs\x18\x0e \x01(\r\x12\x13\n\x0bpages_total\x18\x0f \x01(\r\x12(\n\x04nixl\x18\x10 \x01(\x0b\x32\x1a.tasuki.wire.v1.NixlMemoryB\r\n\x0b_pages_file\"T\n\nNixlMemory\x12\r\n\x05\x61gent\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x03gpu\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"9\n\tGpuHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\x9d\x03\n\x10ModelDescription\x12\x16\n\ttokenizer\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rchat_template\x18\x03 \x01(\tH\x01\x88\x01\x01\x12K\n\x0especial_tokens\x18\x04 \x03(\x0b\x32\x33.tasuki.wire.v1.ModelDescription.SpecialTokensEntry\x12\x12\n\neos_tokens\x18\x05 \x03(\r\x12Q\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x36.tasuki.wire.v1.ModelDescription.SamplingDefaultsEntry\x12\x12\n\nvocabulary\x18\x07 \x01(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_tokenizerB\x10\n\x0e_chat_template\"\x17\n\tGatewayId\x12\n\n\x02id\x18\x01 \x01(\t\"\xe5\x01\n\x04Load\x12\x19\n\x11other_interactive\x18\x01 \x01(\r\x12\x13\n\x0bother_batch\x18\x02 \x01(\r\x12\x1d\n\x15interactive_backlog_s\x18\x03 \x01(\x01\x12\x17\n\x0f\x62\x61tch_backlog_s\x18\x04 \x01(\x01\x12\x0e\n\x06step_s\x18\x05 \x01(\x01\x12\x0f\n\x07token_s\x18\x06 \x01(\x01\x12\x19\n\x11\x64oubling_position\x18\x07 \x01(\x01\x12\x11\n\thandoff_s\x18\x08 \x01(\x01\x12\x14\n\x0ctoken_copy_s\x18\t \x01(\x01\x12\x10\n\x08\x64raining\x18\n \x01(\x08\"\xc0\x01\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x03 \x01(\r\x12\x14\n\x0cpages_cached\x18\x04 \x01(\r\x12\x13\n\x0bpages_total\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12)\n\x05links\x18\x07 \x03(\x0b\x32\x1a.tasuki.wire.v1.LinkStatus\x12\r\n\x05steps\x18\x08 \x01(\x04\"\x88\x01\n\nLinkStatus\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x16\n\ttransport\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06reason\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x14\n\x0cpages_pulled\x18\x04 \x01(\r\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\rB\x0c\n\n_transportB\t\n\x07_reason\"\xc1\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\x0f\n\x07resumed\x18\x07 \x01(\r\x12\r\n\x05\x62\x61tch\x18\x08 \x01(\x08\x12\x15\n\rprefill_keeps\x18\t \x01(\x08\"(\n\x06Prefix\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\xb6\x01\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x10\n\x08queue_ms\x18\x02 \x01(\x01\x12\x12\n\nprefill_ms\x18\x03 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttransport\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"p\n\x0eHandoffRequest\x12+\n\x04open\x18\x01 \x01(\x0b\x32\x1b.tasuki.wire.v1.OpenHandoffH\x00\x12)\n\x06\x63opied\x18\x02 \x01(\x0b\x32\x17.tasuki.wire.v1.NothingH\x00\x42\x06\n\x04step\"s\n\x0bOpenHandoff\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tasuki.wire.v1.Request\x12\x12\n\nfirst_page\x18\x02 \x01(\r\x12&\n\x06prefix\x18\x03 \x01(\x0b\x32\x16.tasuki.wire.v1.Prefix\"\x96\x01\n\x0cHandoffReply\x12\r\n\x05pages\x18\x01 \x03(\r\x12\x0c\n\x04last\x18\x02 \x01(\x08\x12\x18\n\x0b\x66irst_token\x18\x03 \x01(\rH\x00\x88\x01\x01\x12,\n\x06report\x18\x04 \x01(\x0b\x32\x1c.tasuki.wire.v1.PromptReport\x12\x11\n\tconfirmed\x18\x05 \x01(\x08\x42\x0e\n\x0c_first_token\"\x1c\n\x0bPageNumbers\x12\r\n\x05pages\x18\x01 \x03(\r\"\x1a\n\tPageBytes\x12\r\n\x05piece\x18\x01 \x01(\x0c\"i\n\x0e\x44\x65\x63odeCommands\x12/\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1a.tasuki.wire.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\t\x12\x0f\n\x07gateway\x18\x03 \x01(\t\"\x8e\x01\n\nSubmission\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tasuki.wire.v1.Request\x12\x1b\n\x0eprefill_worker\x18\x02 \x01(\tH\x00\x88\x01\x01\x12&\n\x06prefix\x18\x03 \x01(\x0b\x32\x16.tasuki.wire.v1.PrefixB\x11\n\x0f_prefill_worker\"5\n\nDecodeStep\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.tasuki.wire.v1.Update\"\x9a\x01\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x05token\x18\x02 \x01(\rH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12,\n\x06\x66inish\x18\x04 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12,\n\x06report\x18\x05 \x01(\x0b\x32\x1c.tasuki.wire.v1.PromptReportB\x06\n\x04news2\xa5\x03\n\x06Worker\x12=\n\x06\x41ttach\x12\x17.tasuki.wire.v1.Nothing\x1a\x18.tasuki.wire.v1.Identity0\x01\x12\x45\n\x08\x44\x65scribe\x12\x17.tasuki.wire.v1.Nothing\x1a .tasuki.wire.v1.ModelDescription\x12>\n\tWatchLoad\x12\x19.tasuki.wire.v1.GatewayId\x1a\x14.tasuki.wire.v1.Load0\x01\x12\x42\n\tGetStatus\x12\x17.tasuki.wire.v1.Nothing\x1a\x1c.tasuki.wire.v1.WorkerStatus\x12J\n\x06\x45xport\x12\x1e.tasuki.wire.v1.HandoffRequest\x1a\x1c.tasuki.wire.v1.HandoffReply(\x01\x30\x01\x12\x45\n\tReadPages\x12\x1b.tasuki.wire.v1.PageNumbers\x1a\x19.tasuki.wire.v1.PageBytes0\x01\x32V\n\x07Prefill\x12K\n\x07Prefill\x12\x1e.tasuki.wire.v1.HandoffRequest\x1a\x1c.tasuki.wire.v1.HandoffReply(\x01\x30\x01\x32R\n\x06\x44\x65\x63ode\x12H\n\x06\x44\x65\x63ode\x12\x1e.tasuki.wire.v1.DecodeCommands\x1a\x1a.tasuki.wire.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btasuki/wire/v1/worker.proto\x12\x0etasuki.wire.v1\x1a\x1ftasuki/wire/v1/generation.proto\"\t\n\x07Nothing\"\x84\x03\n\x08Identity\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x16\n\x0e\x63\x61\x63he_identity\x18\x04 \x01(\x0c\x12\x17\n\npages_file\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x11\n\tpage_size\x18\x08 \x01(\r\x12\x12\n\npage_bytes\x18\t \x01(\x04\x12,\n\tgpu_pages\x18\n \x01(\x0b\x32\x19.tasuki.wire.v1.GpuHandle\x12\x0f\n\x07kernels\x18\x0b \x01(\t\x12\x13\n\x0bmodel_names\x18\x0c \x03(\t\x12\x1a\n\x12\x64\x65scription_digest\x18\r \x01(\x0c\x12\x14\n\x0cmax_num_seqs\x18\x0e \x01(\r\x12\x13\n\x0bpages_total\x18\x0f \x01(\r\x12(\n\x04nixl\x18\x10 \x01(\x0b\x32\x1a.tasuki.wire.v1.NixlMemoryB\r\n\x0b_pages_file\"T\n\nNixlMemory\x12\r\n\x05\x61gent\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x10\n\x03gpu\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"9\n\tGpuHandle\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\x9d\x03\n\x10ModelDescription\x12\x16\n\ttokenizer\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x1a\n\rchat_template\x18\x03 \x01(\tH\x01\x88\x01\x01\x12K\n\x0especial_tokens\x18\x04 \x03(\x0b\x32\x33.tasuki.wire.v1.ModelDescription.SpecialTokensEntry\x12\x12\n\neos_tokens\x18\x05 \x03(\r\x12Q\n\x11sampling_defaults\x18\x06 \x03(\x0b\x32\x36.tasuki.wire.v1.ModelDescription.SamplingDefaultsEntry\x12\x12\n\nvocabulary\x18\x07 \x01(\r\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\n_tokenizerB\x10\n\x0e_chat_template\"\x17\n\tGatewayId\x12\n\n\x02id\x18\x01 \x01(\t\"\xa3\x03\n\x04Load\x12\x45\n\x11other_interactive\x18\x01 \x03(\x0b\x32*.tasuki.wire.v1.Load.OtherInteractiveEntry\x12\x39\n\x0bother_batch\x18\x02 \x03(\x0b\x32$.tasuki.wire.v1.Load.OtherBatchEntry\x12\x1d\n\x15interactive_backlog_s\x18\x03 \x01(\x01\x12\x17\n\x0f\x62\x61tch_backlog_s\x18\x04 \x01(\x01\x12\x0e\n\x06step_s\x18\x05 \x01(\x01\x12\x0f\n\x07token_s\x18\x06 \x01(\x01\x12\x19\n\x11\x64oubling_position\x18\x07 \x01(\x01\x12\x11\n\thandoff_s\x18\x08 \x01(\x01\x12\x14\n\x0ctoken_copy_s\x18\t \x01(\x01\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x1a\x37\n\x15OtherInteractiveEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x31\n\x0fOtherBatchEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xc0\x01\n\x0cWorkerStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x03 \x01(\r\x12\x14\n\x0cpages_cached\x18\x04 \x01(\r\x12\x13\n\x0bpages_total\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12)\n\x05links\x18\x07 \x03(\x0b\x32\x1a.tasuki.wire.v1.LinkStatus\x12\r\n\x05steps\x18\x08 \x01(\x04\"\x88\x01\n\nLinkStatus\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x16\n\ttransport\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06reason\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x14\n\x0cpages_pulled\x18\x04 \x01(\r\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\rB\x0c\n\n_transportB\t\n\x07_reason\"\xc1\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\x0f\n\x07resumed\x18\x07 \x01(\r\x12\r\n\x05\x62\x61tch\x18\x08 \x01(\x08\x12\x15\n\rprefill_keeps\x18\t \x01(\x08\"(\n\x06Prefix\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\xb6\x01\n\x0cPromptReport\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x10\n\x08queue_ms\x18\x02 \x01(\x01\x12\x12\n\nprefill_ms\x18\x03 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x16\n\ttransport\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"p\n\x0eHandoffRequest\x12+\n\x04open\x18\x01 \x01(\x0b\x32\x1b.tasuki.wire.v1.OpenHandoffH\x00\x12)\n\x06\x63opied\x18\x02 \x01(\x0b\x32\x17.tasuki.wire.v1.NothingH\x00\x42\x06\n\x04step\"s\n\x0bOpenHandoff\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tasuki.wire.v1.Request\x12\x12\n\nfirst_page\x18\x02 \x01(\r\x12&\n\x06prefix\x18\x03 \x01(\x0b\x32\x16.tasuki.wire.v1.Prefix\"\x96\x01\n\x0cHandoffReply\x12\r\n\x05pages\x18\x01 \x03(\r\x12\x0c\n\x04last\x18\x02 \x01(\x08\x12\x18\n\x0b\x66irst_token\x18\x03 \x01(\rH\x00\x88\x01\x01\x12,\n\x06report\x18\x04 \x01(\x0b\x32\x1c.tasuki.wire.v1.PromptReport\x12\x11\n\tconfirmed\x18\x05 \x01(\x08\x42\x0e\n\x0c_first_token\"\x1c\n\x0bPageNumbers\x12\r\n\x05pages\x18\x01 \x03(\r\"\x1a\n\tPageBytes\x12\r\n\x05piece\x18\x01 \x01(\x0c\"i\n\x0e\x44\x65\x63odeCommands\x12/\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1a.tasuki.wire.v1.Submission\x12\x15\n\rcancellations\x18\x02 \x03(\t\x12\x0f\n\x07gateway\x18\x03 \x01(\t\"\x8e\x01\n\nSubmission\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.tasuki.wire.v1.Request\x12\x1b\n\x0eprefill_worker\x18\x02 \x01(\tH\x00\x88\x01\x01\x12&\n\x06prefix\x18\x03 \x01(\x0b\x32\x16.tasuki.wire.v1.PrefixB\x11\n\x0f_prefill_worker\"5\n\nDecodeStep\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.tasuki.wire.v1.Update\"\x9a\x01\n\x06Update\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x05token\x18\x02 \x01(\rH\x00\x12\x0f\n\x05\x65rror\x18\x03 \x01(\tH\x00\x12,\n\x06\x66inish\x18\x04 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12,\n\x06report\x18\x05 \x01(\x0b\x32\x1c.tasuki.wire.v1.PromptReportB\x06\n\x04news2\xa5\x03\n\x06Worker\x12=\n\x06\x41ttach\x12\x17.tasuki.wire.v1.Nothing\x1a\x18.tasuki.wire.v1.Identity0\x01\x12\x45\n\x08\x44\x65scribe\x12\x17.tasuki.wire.v1.Nothing\x1a .tasuki.wire.v1.ModelDescription\x12>\n\tWatchLoad\x12\x19.tasuki.wire.v1.GatewayId\x1a\x14.tasuki.wire.v1.Load0\x01\x12\x42\n\tGetStatus\x12\x17.tasuki.wire.v1.Nothing\x1a\x1c.tasuki.wire.v1.WorkerStatus\x12J\n\x06\x45xport\x12\x1e.tasuki.wire.v1.HandoffRequest\x1a\x1c.tasuki.wire.v1.HandoffReply(\x01\x30\x01\x12\x45\n\tReadPages\x12\x1b.tasuki.wire.v1.PageNumbers\x1a\x19.tasuki.wire.v1.PageBytes0\x01\x32V\n\x07Prefill\x12K\n\x07Prefill\x12\x1e.tasuki.wire.v1.HandoffRequest\x1a\x1c.tasuki.wire.v1.HandoffReply(\x01\x30\x01\x32R\n\x06\x44\x65\x63ode\x12H\n\x06\x44\x65\x63ode\x12\x1e.tasuki.wire.v1.DecodeCommands\x1a\x1a.tasuki.wire.v1.DecodeStep(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELDESCRIPTION_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._loaded_options = None
   _globals['_MODELDESCRIPTION_SAMPLINGDEFAULTSENTRY']._serialized_options = b'8\001'
+  _globals['_LOAD_OTHERINTERACTIVEENTRY']._loaded_options = None
+  _globals['_LOAD_OTHERINTERACTIVEENTRY']._serialized_options = b'8\001'
+  _globals['_LOAD_OTHERBATCHENTRY']._loaded_options = None
+  _globals['_LOAD_OTHERBATCHENTRY']._serialized_options = b'8\001'
   _globals['_NOTHING']._serialized_start=80
   _globals['_NOTHING']._serialized_end=89
   _globals['_IDENTITY']._serialized_start=92
@@ -53,39 +57,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GATEWAYID']._serialized_start=1043
   _globals['_GATEWAYID']._serialized_end=1066
   _globals['_LOAD']._serialized_start=1069
-  _globals['_LOAD']._serialized_end=1298
-  _globals['_WORKERSTATUS']._serialized_start=1301
-  _globals['_WORKERSTATUS']._serialized_end=1493
-  _globals['_LINKSTATUS']._serialized_start=1496
-  _globals['_LINKSTATUS']._serialized_end=1632
-  _globals['_REQUEST']._serialized_start=1635
-  _globals['_REQUEST']._serialized_end=1828
-  _globals['_PREFIX']._serialized_start=1830
-  _globals['_PREFIX']._serialized_end=1870
-  _globals['_PROMPTREPORT']._serialized_start=1873
-  _globals['_PROMPTREPORT']._serialized_end=2055
-  _globals['_HANDOFFREQUEST']._serialized_start=2057
-  _globals['_HANDOFFREQUEST']._serialized_end=2169
-  _globals['_OPENHANDOFF']._serialized_start=2171
-  _globals['_OPENHANDOFF']._serialized_end=2286
-  _globals['_HANDOFFREPLY']._serialized_start=2289
-  _globals['_HANDOFFREPLY']._serialized_end=2439
-  _globals['_PAGENUMBERS']._serialized_start=2441
-  _globals['_PAGENUMBERS']._serialized_end=2469
-  _globals['_PAGEBYTES']._serialized_start=2471
-  _globals['_PAGEBYTES']._serialized_end=2497
-  _globals['_DECODECOMMANDS']._serialized_start=2499
-  _globals['_DECODECOMMANDS']._serialized_end=2604
-  _globals['_SUBMISSION']._serialized_start=2607
-  _globals['_SUBMISSION']._serialized_end=2749
-  _globals['_DECODESTEP']._serialized_start=2751
-  _globals['_DECODESTEP']._serialized_end=2804
-  _globals['_UPDATE']._serialized_start=2807
-  _globals['_UPDATE']._serialized_end=2961
-  _globals['_WORKER']._serialized_start=2964
-  _globals['_WORKER']._serialized_end=3385
-  _globals['_PREFILL']._serialized_start=3387
-  _globals['_PREFILL']._serialized_end=3473
-  _globals['_DECODE']._serialized_start=3475
-  _globals['_DECODE']._serialized_end=3557
+  _globals['_LOAD']._serialized_end=1488
+  _globals['_LOAD_OTHERINTERACTIVEENTRY']._serialized_start=1382
+  _globals['_LOAD_OTHERINTERACTIVEENTRY']._serialized_end=1437
+  _globals['_LOAD_OTHERBATCHENTRY']._serialized_start=1439
+  _globals['_LOAD_OTHERBATCHENTRY']._serialized_end=1488
+  _globals['_WORKERSTATUS']._serialized_start=1491
+  _globals['_WORKERSTATUS']._serialized_end=1683
+  _globals['_LINKSTATUS']._serialized_start=1686
+  _globals['_LINKSTATUS']._serialized_end=1822
+  _globals['_REQUEST']._serialized_start=1825
+  _globals['_REQUEST']._serialized_end=2018
+  _globals['_PREFIX']._serialized_start=2020
+  _globals['_PREFIX']._serialized_end=2060
+  _globals['_PROMPTREPORT']._serialized_start=2063
+  _globals['_PROMPTREPORT']._serialized_end=2245
+  _globals['_HANDOFFREQUEST']._serialized_start=2247
+  _globals['_HANDOFFREQUEST']._serialized_end=2359
+  _globals['_OPENHANDOFF']._serialized_start=2361
+  _globals['_OPENHANDOFF']._serialized_end=2476
+  _globals['_HANDOFFREPLY']._serialized_start=2479
+  _globals['_HANDOFFREPLY']._serialized_end=2629
+  _globals['_PAGENUMBERS']._serialized_start=2631
+  _globals['_PAGENUMBERS']._serialized_end=2659
+  _globals['_PAGEBYTES']._serialized_start=2661
+  _globals['_PAGEBYTES']._serialized_end=2687
+  _globals['_DECODECOMMANDS']._serialized_start=2689
+  _globals['_DECODECOMMANDS']._serialized_end=2794
+  _globals['_SUBMISSION']._serialized_start=2797
+  _globals['_SUBMISSION']._serialized_end=2939
+  _globals['_DECODESTEP']._serialized_start=2941
+  _globals['_DECODESTEP']._serialized_end=2994
+  _globals['_UPDATE']._serialized_start=2997
+  _globals['_UPDATE']._serialized_end=3151
+  _globals['_WORKER']._serialized_start=3154
+  _globals['_WORKER']._serialized_end=3575
+  _globals['_PREFILL']._serialized_start=3577
+  _globals['_PREFILL']._serialized_end=3663
+  _globals['_DECODE']._serialized_start=3665
+  _globals['_DECODE']._serialized_end=3747
 # @@protoc_insertion_point(module_scope)

@@ -284,6 +284,46 @@ Global___GatewayId: _TypeAlias = GatewayId  # noqa: Y015
 class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OtherInteractiveEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class OtherBatchEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     OTHER_INTERACTIVE_FIELD_NUMBER: _builtins.int
     OTHER_BATCH_FIELD_NUMBER: _builtins.int
     INTERACTIVE_BACKLOG_S_FIELD_NUMBER: _builtins.int
@@ -294,9 +334,6 @@ class Load(_message.Message):
     HANDOFF_S_FIELD_NUMBER: _builtins.int
     TOKEN_COPY_S_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
-    other_interactive: _builtins.int
-    """Requests that other gateways have open here. The one that is asking knows its own."""
-    other_batch: _builtins.int
     interactive_backlog_s: _builtins.float
     """Prompts that are still to be computed here, in seconds."""
     batch_backlog_s: _builtins.float
@@ -309,11 +346,19 @@ class Load(_message.Message):
     token_copy_s: _builtins.float
     draining: _builtins.bool
     """It wants no new work, and will soon exit."""
+    @_builtins.property
+    def other_interactive(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Requests that other gateways have open here. The one that is asking knows its own.
+        Both are by tenant.
+        """
+
+    @_builtins.property
+    def other_batch(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
-        other_interactive: _builtins.int = ...,
-        other_batch: _builtins.int = ...,
+        other_interactive: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        other_batch: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         interactive_backlog_s: _builtins.float = ...,
         batch_backlog_s: _builtins.float = ...,
         step_s: _builtins.float = ...,
