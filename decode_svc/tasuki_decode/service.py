@@ -45,6 +45,9 @@ class DecodeService(DecodeServicer):
         finally:
             sending.cancel()
             session.cancel_all()
+        # The commands end only with the connection, and grpc is about to cancel us. To return
+        # would have it send a status, which is an error while a write is unfinished.
+        await asyncio.Event().wait()
 
 
 class Session:
