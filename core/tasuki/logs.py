@@ -16,6 +16,13 @@ class _Lines(structlog.WriteLogger):
     debug = info = warning = error = exception = msg
 
 
+def _matters(record: logging.LogRecord) -> bool:
+    """grpc logs a traceback when a caller hangs up just as its reply is being sent."""
+    error = record.exc_info[1] if record.exc_info else None
+    hung_up = type(error).__name__ in ("ExecuteBatchError", "InternalError")
+    return not (record.name.startswith("grpc") and hung_up)
+
+
 def configure_logs() -> None:
     terminal = sys.stderr.isatty()
     context: list[Processor] = [
@@ -37,6 +44,7 @@ def configure_logs() -> None:
         cache_logger_on_first_use=True,
     )
     libraries = logging.StreamHandler()
+    libraries.addFilter(_matters)
     unwrap = structlog.stdlib.ProcessorFormatter.remove_processors_meta
     libraries.setFormatter(
         structlog.stdlib.ProcessorFormatter(foreign_pre_chain=context, processors=[unwrap, *render])
