@@ -81,7 +81,7 @@ async def replay(url: str, requests: list[Request], times: list[float]) -> int:
 
 
 @app.command()
-def trace(file: Path, prefill: int = 2, decode: int = 2, pages: int = 4096, speed: float = 8):
+def trace(file: Path, prefill: int = 2, decode: int = 2, pages: int = 4096, speed: float = 10):
     """Replays a Mooncake trace through real workers, each with a cache of `pages`."""
     entries = list(map(json.loads, file.read_text().splitlines()))
     requests, workers = list(map(scaled, entries)), prefill + decode
@@ -93,6 +93,9 @@ def trace(file: Path, prefill: int = 2, decode: int = 2, pages: int = 4096, spee
         assert {worker["pages_total"] for worker in gateway.workers()} == {pages}
         times = [entry["timestamp"] / 1000 / speed for entry in entries]
         hits = asyncio.run(replay(gateway.url, requests, times))
+        firsts = [entry["ttft_ms"] / 1000 for entry in gateway.logged(event="answered")]
+        failures = len(gateway.logged(event="lookup failed"))
+        print(f"first token: {spread(firsts)}; {failures} lookups failed")
     ideal, total = (
         simulated_hits(requests, 1, workers * pages),
         sum(len(r.prompt) for r in requests),

@@ -31,7 +31,7 @@ LEASE_MS = 5_000
 RENEW_S, POLL_S = 1.0, 0.25
 DEADLINE_S = 2.0
 LOOKUP_DEADLINE_S = 0.05  # a first token is waiting
-LOOKUP_PAUSE_S = 1.0  # after one has failed, so that a frozen Redis delays few requests
+LOOKUP_PAUSE_S = 0.25  # after one has failed, so that a frozen Redis delays few requests
 NAME_BYTES = 8  # a collision could only misdirect a request: workers compare whole names
 NAMES_IN_A_CALL = 2_000  # Redis serves nobody else meanwhile
 
@@ -148,7 +148,8 @@ class Directory:
                         [PAGES + x for x in workers], [wanted, NAME_BYTES]
                     )
                 return list(counts)
-            except FAILURES:
+            except FAILURES as error:
+                log.warning("lookup failed", why=str(error) or type(error).__name__)
                 self._no_lookups_until = time.monotonic() + LOOKUP_PAUSE_S
         return [0] * len(workers)
 

@@ -25,7 +25,9 @@ class Owned:
         if missing <= 0:
             return 0
         compute_s = outlook.pace.seconds(outlook.cached, self.prefix.tokens)
-        return max(compute_s - self.link.fetch_s(missing), 0)
+        # The pull goes on while the prompts that are ahead of it are computed.
+        waiting_s = max(self.link.fetch_s(missing) - outlook.local_queue_s, 0)
+        return max(compute_s - waiting_s, 0)
 
     def pull_if_quicker(self, outlook: Outlook) -> Source | None:
         return Source(self.prefix.worker, self.prefix.tokens) if self.saving_s(outlook) else None
