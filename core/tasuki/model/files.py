@@ -3,15 +3,20 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import structlog
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tasuki.errors import StartupError
+
+log = structlog.get_logger()
 
 CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
@@ -40,7 +45,10 @@ def fetch_model(model: str, check: Callable[[Path], object], weights: bool = Tru
         return folder
     if not local and not all(file.exists() for file in weight_files(folder)):
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
-        _download(model, names, revision=folder.name)
+        log.info("downloading", model=model, files=len(names))
+        # Anywhere but on a terminal, a progress bar would break the log's lines of JSON.
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            _download(model, names, revision=folder.name)
     for file in weight_files(folder):
         if not file.exists():
             raise StartupError(f"{model} has no {file.name}: weights must be in safetensors files")
