@@ -98,7 +98,7 @@ def test_the_repetition_penalty_is_that_of_transformers(smol, smol_tokenizer, is
 
 
 def test_by_default_a_long_prompt_is_handed_off_and_its_repeat_is_not(smol, prose):
-    prompt = prose(1000)
+    prompt = prose(993)  # one past a page, so the repeat fits in the slack at any measured pace
     cold, warm = (smol.complete(prompt, max_tokens=4)["timings"] for _ in range(2))
     assert (cold["prefill_worker"], cold["transport"]) == (smol.worker("prefill")["id"], "shm")
     assert cold["decode_worker"] == warm["decode_worker"] == smol.worker("decode")["id"]
