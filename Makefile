@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-SOURCES := $(CURDIR)/core:$(CURDIR)/gateway:$(CURDIR)/prefill_svc:$(CURDIR)/decode_svc
+SOURCES := $(CURDIR)/core:$(CURDIR)/gateway:$(CURDIR)/prefill_svc:$(CURDIR)/decode_svc:$(CURDIR)/loadtest
 WITH_BIN := PATH="$(abspath $(BIN)):$$PATH"
 GENERATED := tasuki/wire/v1
 

@@ -1,7 +1,9 @@
 """What this machine, or this container, lets us use."""
 
+import ctypes
 import math
 import os
+import resource
 import socket
 import time
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+PR_SET_PDEATHSIG = 1
 
 
 def usable_cores() -> int:
@@ -36,6 +39,18 @@ def available_memory() -> int:
             held = usage.get("anon", usage.get("total_rss", 0)) + usage.get("shmem", 0)
             limits.append(limit - held)
     return min(limits)
+
+
+def allow_many_connections() -> None:
+    """Each takes a descriptor, and the usual soft limit is only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def end_with_parent(signal: int) -> None:
+    """For a child to call before it becomes another program."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal)
 
 
 def anonymous_file(label: str) -> int:

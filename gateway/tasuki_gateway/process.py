@@ -1,17 +1,16 @@
 """The gateway's process: both fronts, over the workers that Redis or the launcher lists."""
 
 import asyncio
-import resource
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
 import structlog
 import uvicorn
 
-from tasuki import addresses
+from tasuki import addresses, host
 from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.errors import StartupError
 from tasuki.settings import GatewayOptions, GatewaySettings, Registration
@@ -37,10 +36,7 @@ class HttpServer(uvicorn.Server):
 
 async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     structlog.contextvars.bind_contextvars(process="gateway")
-    # Each client takes a descriptor, and the usual soft limit is only 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    host.allow_many_connections()
     options = settings.options
     sampling_defaults(pb.ModelDescription(), options)  # refuses the operator's, if they are bad
     gateway = Gateway(settings.cluster, options)

@@ -10,7 +10,7 @@ import typer
 from tasuki import addresses, host
 from tasuki.child import run_alone
 from tasuki.cli import options
-from tasuki.cli.options import Front, Post, with_groups
+from tasuki.cli.options import DEFAULT_MODEL, Front, Model, Post, with_groups
 from tasuki.errors import StartupError
 from tasuki.launcher.placement import Wishes, count_gpus
 from tasuki.launcher.preflight import prepare_model
@@ -25,12 +25,7 @@ from tasuki.settings import (
     WorkerSettings,
 )
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VARIABLES = {"auto_envvar_prefix": "TASUKI"}
-
-Model = Annotated[
-    str, typer.Argument(envvar="TASUKI_MODEL", help="A Hugging Face name, or a folder.")
-]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -105,6 +100,9 @@ def _worker_command(role: Role) -> Callable[..., None]:
 for _role in Role:
     _help = f"Run one {_role} worker of a cluster."
     app.command(_role, help=_help, context_settings=VARIABLES)(_worker_command(_role))
+
+
+app.add_typer(importlib.import_module("tasuki_loadtest.commands").app)
 
 
 def _check_cluster(cluster: ClusterOptions, listening_on: str) -> None:

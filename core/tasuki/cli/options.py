@@ -29,6 +29,11 @@ from tasuki.sizes import parse_size
 
 BLOCK_SIZES = (16, 32, 64, 128, 256, 512)
 COUNT = "1, or enough to fill the GPUs"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Model = Annotated[
+    str, typer.Argument(envvar="TASUKI_MODEL", help="A Hugging Face name, or a folder.")
+]
 
 
 def with_groups(
@@ -56,13 +61,13 @@ def with_groups(
     return decorate
 
 
-def _panel(title: str) -> Callable[..., Any]:
+def panel(title: str) -> Callable[..., Any]:
     return lambda help, *names, **more: typer.Option(
         *names, help=help, rich_help_panel=title, **more
     )
 
 
-_gateway, _workers, _cluster = map(_panel, ("Gateway", "Workers", "Cluster"))
+_gateway, _workers, _cluster = map(panel, ("Gateway", "Workers", "Cluster"))
 
 
 @dataclass(frozen=True)

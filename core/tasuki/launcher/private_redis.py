@@ -1,7 +1,6 @@
 """A Redis of our own, which keeps nothing on disk and dies with us."""
 
 import asyncio
-import ctypes
 import secrets
 import shutil
 import signal
@@ -11,11 +10,10 @@ from typing import NoReturn
 
 import structlog
 
-from tasuki import addresses
+from tasuki import addresses, host
 
 log = structlog.get_logger()
 
-PR_SET_PDEATHSIG = 1
 RESTART_PAUSE_S = 1.0
 
 
@@ -43,7 +41,7 @@ class PrivateRedis:
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.DEVNULL,
                 process_group=0,
-                preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=partial(host.end_with_parent, signal.SIGKILL),
             )
             try:
                 await process.communicate(self._config.encode())

@@ -1,0 +1,1 @@
+"""What is sent, and when: named workloads, traces, and the user's own prompts."""
