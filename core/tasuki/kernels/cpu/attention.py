@@ -1,12 +1,11 @@
-"""Paged attention, for prompts and for single tokens alike.
+"""Paged attention, for prompts and for single tokens alike, in the jobs that `spans` lays out.
 
-Within a page each layer and head has its keys, [head dim, PAGE_SIZE], and then its values,
-[PAGE_SIZE, head dim], in float16. Keys are transposed so that both products are `multiply_tile`.
-The softmax runs over fixed spans of positions, so a result does not depend on how its prompt was
-cut into chunks.
+A partial result is a row of floats: the best score, the total of the weights relative to it, and
+the weighted sum of values.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32
@@ -21,67 +20,36 @@ from tasuki.kernels.cpu.native import (
     exp2,
     larger,
     prefetch,
-    to_half,
 )
 from tasuki.kernels.cpu.program import Part, share
-from tasuki.kernels.cpu.rowwise import rms_norm
-from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
+from tasuki.kernels.cpu.spans import END, FIRST, LAST, PARTIAL, SEQUENCE, SPAN, START, TOKEN
+from tasuki.kernels.cpu.storing import value_width
+from tasuki.kernels.cpu.tile import LANES, PAGE_SIZE, PANEL, TILE_ROWS, multiply_tile
 
-PAGE_SIZE = 16
-VALUE_ALIGNMENT = 32  # the widest PANEL, so that pages are the same on every processor
-SPAN = 128  # a span's keys, values and scores fit in the first-level cache
-BLOCK_TOKENS = 4 * TILE_ROWS // math.gcd(4, TILE_ROWS)  # one thread's queries: whole tiles
 HALVES_IN_CACHE_LINE = 32
+WHOLE_VECTORS = 64  # floats: a loop over a multiple of these has no slow tail
 
-# A thread's scratch has a row for each row of a tile: scores, two running figures, then the
-# scaled query and the weighted sum of values.
-SCORES, BEST, TOTAL, QUERY = 0, SPAN, SPAN + 1, SPAN + VALUE_ALIGNMENT
+BEST, TOTAL, SUMS = 0, 1, 16  # of a partial result
+# For each row of its tile a thread has scores, a partial result and the scaled query,
+SCORES, RESULT = 0, SPAN
+# and as integers, the positions that the row can see and the place of its result.
+VISIBLE, PLACE = range(2)
 
 
-def value_width(head_dim: int) -> int:
-    return head_dim + -head_dim % VALUE_ALIGNMENT
+def partial_width(head_dim: int) -> int:
+    return SUMS + value_width(head_dim)
 
 
 def scratch_width(head_dim: int) -> int:
-    return QUERY + 2 * value_width(head_dim)
+    return RESULT + partial_width(head_dim) + value_width(head_dim)
 
 
-@compiled
-def rotate_store(
-    part: Part,
-    qkv: Array,
-    rotation: Array,
-    query_norm: Array,
-    key_norm: Array,
-    epsilon: float,
-    slots: Array,
-    keys: Array,
-    values: Array,
-) -> None:
-    """Queries are rotated where they lie. The norms may be empty."""
-    kv_heads, dim = keys.shape[1], keys.shape[2]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
-    for row in share(part, len(qkv)):
-        for head in range(heads + kv_heads):
-            vector = at(qkv, row, head * dim)
-            if len(query_norm):
-                rms_norm(vector, query_norm if head < heads else key_norm, epsilon, vector)
-            _rotate(vector, at(rotation, row), dim // 2)
-        page, offset = divmod(slots[row], PAGE_SIZE)
-        for head in range(kv_heads):
-            key, stored_key = at(qkv, row, (heads + head) * dim), at(keys, page, head, 0, offset)
-            value, stored_value = advance(key, kv_heads * dim), at(values, page, head, offset)
-            for i in range(dim):
-                stored_key[i * PAGE_SIZE] = to_half(key[i])
-            for i in range(dim):
-                stored_value[i] = to_half(value[i])
+class Span(NamedTuple):
+    """Some positions of one KV head."""
 
-
-@compiled
-def _rotate(vector: Pointer, rotation: Pointer, half: int) -> None:
-    for i in range(half):
-        low, high, cos, sin = vector[i], vector[half + i], rotation[i], rotation[half + i]
-        vector[i], vector[half + i] = low * cos - high * sin, high * cos + low * sin
+    pages: Pointer
+    head: int
+    length: int
 
 
 @compiled
@@ -89,130 +57,156 @@ def attend(
     part: Part,
     queries: Array,
     positions: Array,
-    starts: Array,
+    jobs: Array,
+    entries: Array,
     page_table: Array,
     keys: Array,
     values: Array,
-    out: Array,
+    partials: Array,
     scratch: Array,
+    integers: Array,
 ) -> None:
-    """Blocks of queries, one for each KV head, are dealt to the parts in turn."""
-    kv_heads = keys.shape[1]
-    group = queries.shape[1] // (kv_heads * keys.shape[2])
-    dealt = 0
-    for sequence in range(len(page_table)):
-        start, end = starts[sequence], starts[sequence + 1]
-        blocks = -((start - end) // BLOCK_TOKENS)
-        for item in range((part.number - dealt) % part.of, blocks * kv_heads, part.of):
-            head, block = divmod(item, blocks)
-            first = (start + block * BLOCK_TOKENS) * group
-            last = min(first + BLOCK_TOKENS * group, end * group)
-            cache = keys[:, head], values[:, head], at(page_table, sequence)
-            for top in range(first, last, TILE_ROWS):
-                tile = scratch[part.thread, : min(TILE_ROWS, last - top)]
-                _attend_tile(queries, positions, top, head, group, cache, top == first, tile, out)
-        dealt += blocks * kv_heads
+    """Each job is done for each KV head, and these items are dealt to the parts in turn.
+
+    Pages are scattered, so the processor cannot guess which comes next. While one span is read, the
+    one to follow is fetched.
+    """
+    kv_heads, dim, rows = keys.shape[1], keys.shape[2], integers[part.thread]
+    group, items, fetched = partials.shape[1] // kv_heads, len(jobs) * kv_heads, 0
+    for item in range(part.number, items, part.of):
+        job, head = at(jobs, item // kv_heads), item % kv_heads
+        later = item + part.of if item + part.of < items else item
+        following = _span(page_table, at(jobs, later // kv_heads), later % kv_heads, 0)
+        _fetch(keys, values, _span(page_table, job, head, 0), fetched)
+        # Row `top + r` is an entry and one of the `group` query heads that share this KV head.
+        for top in range(job[FIRST] * group, job[LAST] * group, TILE_ROWS):
+            tile = scratch[part.thread, : min(TILE_ROWS, job[LAST] * group - top)]
+            for r in range(len(tile)):
+                entry, own = at(entries, (top + r) // group), head * group + (top + r) % group
+                rows[r, VISIBLE] = positions[entry[TOKEN]] + 1 - job[START]
+                rows[r, PLACE] = (entry[PARTIAL] * partials.shape[1] + own) * partials.shape[2]
+                query = at(queries, entry[TOKEN], own * dim)
+                _scale(query, dim, at(tile, r, RESULT + partials.shape[2]))
+            for done in range(0, job[END] - job[START], SPAN):
+                span, ahead = _span(page_table, job, head, done), following
+                if job[START] + done + SPAN < job[END]:
+                    ahead = _span(page_table, job, head, done + SPAN)
+                _score(tile, keys, span, ahead, RESULT + partials.shape[2])
+                for r in range(len(tile)):
+                    _soften(at(tile, r), rows[r, VISIBLE] - done, span.length)
+                _mix(tile, values, span, ahead)
+                for r in range(len(tile)):
+                    whole = advance(at(partials, 0), rows[r, PLACE])
+                    _fold(whole, at(tile, r, RESULT), dim, done == 0)
+                fetched = span.length
 
 
 @compiled
-def _attend_tile(
-    queries: Array,
-    positions: Array,
-    top: int,
-    head: int,
-    group: int,
-    cache: tuple[Array, Array, Pointer],
-    cold: bool,
-    tile: Array,
-    out: Array,
-) -> None:
-    """Row `top + r` is a token and one of the `group` query heads that share this KV head."""
-    dim, width = cache[0].shape[1], cache[1].shape[2]
+def finish(part: Part, out: Array, firsts: Array, partials: Array, dim: int) -> None:
+    """Fold each token's partial results into its first, and divide by the total weight."""
+    heads = partials.shape[1]
+    for item in share(part, len(out) * heads):
+        token, head = divmod(item, heads)
+        whole, result = at(partials, firsts[token], head), at(out, token, head * dim)
+        for partial in range(firsts[token] + 1, firsts[token + 1]):
+            _fold(whole, at(partials, partial, head), dim, False)
+        inverse = float32(1) / whole[TOTAL]
+        for i in range(dim):
+            result[i] = whole[SUMS + i] * inverse
+
+
+@compiled
+def _span(page_table: Array, job: Pointer, head: int, done: int) -> Span:
+    start = job[START] + done
+    pages = at(page_table, job[SEQUENCE], start // PAGE_SIZE)
+    return Span(pages, head, min(SPAN, job[END] - start))
+
+
+@compiled
+def _scale(query: Pointer, dim: int, out: Pointer) -> None:
     scale = float32(LOG2_E / math.sqrt(dim))
-    for r in range(len(tile)):
-        token, member = divmod(top + r, group)
-        query, row = at(queries, token, (head * group + member) * dim), at(tile, r)
-        row[BEST], row[TOTAL] = -np.inf, 0
-        for i in range(dim):
-            row[QUERY + i] = query[i] * scale
-        for i in range(width):
-            row[QUERY + width + i] = 0
-    length = positions[(top + len(tile) - 1) // group] + 1
-    for start in range(0, length, SPAN):
-        _score(tile, cache, start, length, cold)
-        for r in range(len(tile)):
-            _soften(at(tile, r), positions[(top + r) // group] + 1 - start, width)
-        _mix(tile, cache, start, length, cold)
-    for r in range(len(tile)):
-        token, member = divmod(top + r, group)
-        result, row = at(out, token, (head * group + member) * dim), at(tile, r)
-        inverse = float32(1) / row[TOTAL]
-        for i in range(dim):
-            result[i] = row[QUERY + width + i] * inverse
+    for i in range(dim):
+        out[i] = query[i] * scale
 
 
 @compiled
-def _score(
-    tile: Array, cache: tuple[Array, Array, Pointer], start: int, length: int, cold: bool
-) -> None:
-    keys, values, pages = cache
-    queries = at(tile, 0, QUERY), tile.strides[0]
-    for position in range(start, min(start + SPAN, length), PANEL):
-        for page in range(position, min(position + PANEL, length) if cold else 0, PAGE_SIZE):
-            _fetch(values, pages[page // PAGE_SIZE])
-        # Past the end there may be no page. Any keys will do there, since they are masked.
-        second = position + LANES if position + LANES < length else position
-        left = at(keys, pages[position // PAGE_SIZE], 0, position % PAGE_SIZE)
-        right = at(keys, pages[second // PAGE_SIZE], 0, second % PAGE_SIZE)
-        scores = at(tile, 0, SCORES + position - start), tile.strides[0]
-        panel = left, right, keys.strides[1]
-        multiply_tile(len(tile), keys.shape[1], queries, panel, scores, False, None)
+def _score(tile: Array, keys: Array, span: Span, ahead: Span, query: int) -> None:
+    queries = at(tile, 0, query), tile.strides[0]
+    for position in range(0, span.length, PANEL):
+        panel, coming = _key_panel(keys, span, position), _key_panel(keys, ahead, position)
+        scores = at(tile, 0, SCORES + position), tile.strides[0]
+        multiply_tile(len(tile), keys.shape[2], queries, panel, scores, coming)
 
 
 @compiled
-def _soften(row: Pointer, visible: int, width: int) -> None:
-    """Turn a span's scores into weights, and rescale what earlier spans have summed."""
-    for i in range(max(visible, 0), SPAN):
+def _key_panel(keys: Array, span: Span, position: int) -> tuple[Pointer, Pointer, int]:
+    """Past the end there may be no page. Any will do there, for a prefetch or a masked score."""
+    last, second = span.length - 1, position + LANES
+    left = at(
+        keys, span.pages[min(position, last) // PAGE_SIZE], span.head, 0, position % PAGE_SIZE
+    )
+    right = at(keys, span.pages[min(second, last) // PAGE_SIZE], span.head, 0, second % PAGE_SIZE)
+    return left, right, keys.strides[2]
+
+
+@compiled
+def _soften(row: Pointer, visible: int, length: int) -> None:
+    """Turn a span's scores into weights, by sums that depend only on how many are visible."""
+    visible = min(max(visible, 0), SPAN)
+    count = visible + -visible % WHOLE_VECTORS
+    for i in range(visible, count):
         row[SCORES + i] = -np.inf
-    best = row[BEST]
-    for i in range(SPAN):
+    best, total = float32(-np.inf), float32(0)
+    for i in range(count):
         best = larger(best, row[SCORES + i])
-    total = float32(0)
-    for i in range(SPAN):
+    for i in range(count):
         row[SCORES + i] = exp2(row[SCORES + i] - best)
         total += row[SCORES + i]
-    if best > row[BEST]:
-        fade = exp2(row[BEST] - best)
-        row[BEST] = best
-        row[TOTAL] *= fade
-        for i in range(width):
-            row[QUERY + width + i] *= fade
-    row[TOTAL] += total
+    for i in range(count, length):
+        row[SCORES + i] = 0
+    row[RESULT + BEST], row[RESULT + TOTAL] = best, total
 
 
 @compiled
-def _mix(
-    tile: Array, cache: tuple[Array, Array, Pointer], start: int, length: int, cold: bool
-) -> None:
-    keys, values, pages = cache
-    width = values.shape[2]
-    for position in range(start, min(start + SPAN, length), PAGE_SIZE):
-        if cold and position + SPAN < length:
-            _fetch(keys, pages[(position + SPAN) // PAGE_SIZE])
-        page = pages[position // PAGE_SIZE]
-        weights = at(tile, 0, SCORES + position - start), tile.strides[0]
+def _mix(tile: Array, values: Array, span: Span, ahead: Span) -> None:
+    weights = at(tile, 0, SCORES), tile.strides[0]
+    for column in range(0, values.shape[3], PANEL):
+        panel, coming = _value_panel(values, span, column), _value_panel(values, ahead, column)
+        sums = at(tile, 0, RESULT + SUMS + column), tile.strides[0]
         # Stop at the last token: the rest of its page is another request's, and may be NaN.
-        depth = min(PAGE_SIZE, length - position)
-        for column in range(0, width, PANEL):
-            left = at(values, page, 0, column)
-            panel = left, advance(left, LANES), values.strides[1]
-            sums = at(tile, 0, QUERY + width + column), tile.strides[0]
-            multiply_tile(len(tile), depth, weights, panel, sums, True, None)
+        multiply_tile(len(tile), span.length, weights, panel, sums, coming)
 
 
 @compiled
-def _fetch(blocks: Array, page: int) -> None:
-    """Pages are scattered, so the processor cannot guess which comes next."""
-    block = at(blocks, page)
-    for offset in range(0, blocks.shape[1] * blocks.shape[2], HALVES_IN_CACHE_LINE):
-        prefetch(advance(block, offset))
+def _value_panel(values: Array, span: Span, column: int) -> tuple[Pointer, ...]:
+    left = at(values, 0, span.head, 0, column)
+    return left, advance(left, LANES), values.strides[2], span.pages, values.strides[0]
+
+
+@compiled
+def _fold(whole: Pointer, partial: Pointer, dim: int, first: bool) -> None:
+    """Each sum has one product, so that no compiler can round it in two ways."""
+    if first:
+        whole[BEST], whole[TOTAL] = partial[BEST], partial[TOTAL]
+        for i in range(dim):
+            whole[SUMS + i] = partial[SUMS + i]
+    elif whole[BEST] >= partial[BEST]:
+        fade = exp2(partial[BEST] - whole[BEST])
+        whole[TOTAL] += partial[TOTAL] * fade
+        for i in range(dim):
+            whole[SUMS + i] += partial[SUMS + i] * fade
+    else:
+        fade = exp2(whole[BEST] - partial[BEST])
+        whole[BEST], whole[TOTAL] = partial[BEST], partial[TOTAL] + whole[TOTAL] * fade
+        for i in range(dim):
+            whole[SUMS + i] = partial[SUMS + i] + whole[SUMS + i] * fade
+
+
+@compiled
+def _fetch(keys: Array, values: Array, span: Span, start: int) -> None:
+    """What was not fetched while the span before was read."""
+    halves = (keys.shape[2] + values.shape[3]) * PAGE_SIZE
+    for position in range(start, span.length, PAGE_SIZE):
+        block = at(keys, span.pages[position // PAGE_SIZE], span.head)
+        for offset in range(0, halves, HALVES_IN_CACHE_LINE):
+            prefetch(advance(block, offset))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tasuki.kernels import noise
-from tasuki.kernels.cpu import attention, sampling, shared_weights
+from tasuki.kernels.cpu import sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.program import Live, Program
 from tasuki.kernels.cpu.recorder import Recorder, zeros
 from tasuki.kernels.cpu.team import Team
+from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import (
     AttentionShape,
     Batch,
@@ -27,15 +28,15 @@ from tasuki.kernels.interface import (
 class CpuKernels:
     device = torch.device("cpu")
     description = "numba"
-    page_size = attention.PAGE_SIZE
-    page_format = f"keys-transposed/{attention.PAGE_SIZE}/float16"
+    page_size = PAGE_SIZE
+    page_format = f"keys-transposed/{PAGE_SIZE}/float16"
 
     def __init__(self, shape: AttentionShape, board: CoreBoard, weights_id: bytes) -> None:
         self._shape = shape
         self._board = board
         self._weights_id = weights_id
-        halves = shape.head_dim + attention.value_width(shape.head_dim)
-        self.page_bytes = shape.layers * shape.kv_heads * attention.PAGE_SIZE * halves * 2
+        halves = shape.head_dim + storing.value_width(shape.head_dim)
+        self.page_bytes = shape.layers * shape.kv_heads * PAGE_SIZE * halves * 2
 
     def placed_bytes(self, matrix: StoredMatrix) -> int:
         return shared_weights.packed_bytes(matrix)

@@ -42,12 +42,13 @@ def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None
         for tile in range(tiles):
             top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
             if tiles == 1:
-                ahead = at(panels, panel, PREFETCH_ROWS), step
+                coming, pace = at(panels, panel, PREFETCH_ROWS), step
             else:  # the tiles fetch the next panel between them, so that memory is never idle
-                ahead = at(panels, panel + 1, depth * tile // tiles), -(-step // tiles)
+                coming, pace = at(panels, panel + 1, depth * tile // tiles), -(-step // tiles)
+            ahead = coming, advance(coming, LANES), pace
             inputs = at(x, top), x.strides[0]
             outputs = at(out, top, panel * PANEL), out.strides[0]
-            multiply_tile(bottom - top, depth, inputs, weights, outputs, False, ahead)
+            multiply_tile(bottom - top, depth, inputs, weights, outputs, ahead)
         biases = at(bias, panel * PANEL)
         for row in range(rows if len(bias) else 0):
             sums = at(out, row, panel * PANEL)
@@ -64,5 +65,5 @@ def embed(part: Part, tokens: Array, panels: Array, out: Array, scratch: Array) 
         panel, column = divmod(tokens[row], PANEL)
         for k in range(panels.shape[1]):
             weights = at(panels, panel, k), at(panels, panel, k, LANES), 0
-            multiply_tile(1, 1, (one, 0), weights, (widened, 0), False, None)
+            multiply_tile(1, 1, (one, 0), weights, (widened, 0), weights)
             at(out, row)[k] = widened[column]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tasuki.kernels.cpu import attention, linear, rowwise
+from tasuki.kernels.cpu import attention, linear, rowwise, spans, storing
 from tasuki.kernels.cpu.native import Array
 from tasuki.kernels.cpu.program import Live, Program
-from tasuki.kernels.cpu.tile import PANEL, TILE_ROWS
+from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
 from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, Norm, Rotary
 
 # Rough speeds of one core, by which calls are divided.
@@ -21,11 +21,13 @@ ELEMENTS_PER_NS = 2
 ATTENTION_ROW_NS = 50_000
 
 FLOATS_IN_CACHE_LINE = 16
+MAP_NORESERVE = 0x4000  # which Python names only from 3.13
 
 
 def zeros(*shape: int, dtype: Any = np.float32) -> Array:
     """Aligned to a cache line, and costing no memory until it is used."""
-    memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
@@ -42,25 +44,35 @@ class Recorder:
         self._tokens, self._positions, self._slots = (
             live(capacity.tokens, dtype=np.int32) for _ in range(3)
         )
-        self._starts = live(capacity.sequences + 1, dtype=np.int32)
+        entries = spans.most_entries(capacity.tokens, capacity.sequences, capacity.context)
+        self._jobs, self._entries = (
+            live(entries, 5, dtype=np.int32),
+            live(entries, 2, dtype=np.int32),
+        )
+        self._first_partials = live(capacity.tokens + 1, dtype=np.int32)
+        self._partials = zeros(entries, shape.heads, attention.partial_width(shape.head_dim))
         self._picks = live(capacity.sequences, dtype=np.int32)
-        table_width = -(-capacity.context // attention.PAGE_SIZE)
+        table_width = (capacity.context + spans.SPAN) // PAGE_SIZE  # a prefetch may read on
         self._page_table = live(capacity.sequences, table_width, dtype=np.int32)
         self._scratch = zeros(threads, TILE_ROWS, attention.scratch_width(shape.head_dim))
+        self._integers = zeros(threads, TILE_ROWS, 8, dtype=np.int64)
         self._spare: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
 
         heads = len(pages), shape.layers, shape.kv_heads
         blocks = pages.numpy().view(np.uint16).reshape(*heads, -1)
-        keys, values = np.split(blocks, [shape.head_dim * attention.PAGE_SIZE], axis=-1)
-        self._keys = keys.reshape(*heads, shape.head_dim, attention.PAGE_SIZE)
-        self._values = values.reshape(*heads, attention.PAGE_SIZE, -1)
+        keys, values = np.split(blocks, [shape.head_dim * PAGE_SIZE], axis=-1)
+        self._keys = keys.reshape(*heads, shape.head_dim, PAGE_SIZE)
+        self._values = values.reshape(*heads, PAGE_SIZE, -1)
 
     def load(self, batch: Batch) -> None:
         """Make `batch` the input of the next replay."""
         self._tokens.fill(batch.tokens)
         self._positions.fill(batch.positions)
         self._slots.fill(batch.slots)
-        self._starts.fill(batch.starts)
+        division = spans.divide(batch)
+        self._jobs.fill(division.jobs)
+        self._entries.fill(division.entries)
+        self._first_partials.fill(division.partials)
         self._picks.fill(batch.picks)
         self._page_table.fill(batch.page_table)
 
@@ -102,7 +114,7 @@ class Recorder:
         query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
         epsilon = float(head_norms[0].epsilon if head_norms else 0)
         self.program.add(
-            attention.rotate_store,
+            storing.rotate_store,
             *(qkv, rotation, _vector(query_norm), _vector(key_norm), epsilon),
             *(self._slots, self._keys[:, layer], self._values[:, layer]),
             row_ns=qkv.array.shape[1],
@@ -115,10 +127,18 @@ class Recorder:
         self.program.add(
             attention.attend,
             Live(queries.array[:, :width], queries.count),
-            *(self._positions, self._starts, self._page_table),
-            *(self._keys[:, layer], self._values[:, layer], out, self._scratch),
+            *(self._positions, self._jobs, self._entries, self._page_table),
+            *(
+                self._keys[:, layer],
+                self._values[:, layer],
+                self._partials,
+                self._scratch,
+                self._integers,
+            ),
             row_ns=ATTENTION_ROW_NS,
         )
+        arguments = out, self._first_partials, self._partials, self._shape.head_dim
+        self.program.add(attention.finish, *arguments, row_ns=width)
         return out
 
     def gate(self, gate_up: Live) -> Live:

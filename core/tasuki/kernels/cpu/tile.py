@@ -22,22 +22,23 @@ LANES = 16 if _WIDE else 8
 PANEL = 2 * LANES  # a tile's columns
 TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
 
+PAGE_SIZE = 16  # rows, or tokens
+
 VECTOR = ir.VectorType(F32, LANES)
 
 
 @intrinsic
-def multiply_tile(
-    _: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, accumulate: Any, ahead: Any
-) -> Any:
-    """out[rows, PANEL] = a[rows, depth] @ b[depth, PANEL], added to `out` if `accumulate`.
+def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead: Any) -> Any:
+    """out[rows, PANEL] = a[rows, depth] @ b[depth, PANEL].
 
     `a` and `out` are (pointer, bytes a row), in float32. `b` is (left half, right half, bytes a
     row), in float32, float16 (as uint16), or pairs of bfloat16 (as uint32, holding both halves).
-    `ahead` is (pointer, bytes a row of `b`) to prefetch meanwhile, or None.
+    If its rows are in pages, then a page table and the bytes a page follow, and the halves are
+    those of page 0. `ahead` is another such `b` to prefetch meanwhile.
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        tile = _Tile(builder, b[0].dtype, values[1:], prefetches=ahead != types.none)
+        tile = _Tile(builder, b[0].dtype, values[1:])
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
@@ -48,18 +49,20 @@ def multiply_tile(
             builder.branch(done)
         builder.position_at_end(done)
 
-    return types.void(types.int64, types.int64, a, b, out, types.boolean, ahead), generate
+    return types.void(types.int64, types.int64, a, b, out, ahead), generate
 
 
 class _Tile:
     """Writes the loop for one height of tile."""
 
-    def __init__(self, builder: Any, b_type: Any, operands: list[Any], prefetches: bool) -> None:
+    def __init__(self, builder: Any, b_type: Any, operands: list[Any]) -> None:
         self._builder = builder
         self._b_type = b_type
-        self._depth, a, b, out, self._accumulate, ahead = operands
-        self._a, self._b, self._out = (cgutils.unpack_tuple(builder, x) for x in (a, b, out))
-        self._ahead = cgutils.unpack_tuple(builder, ahead) if prefetches else None
+        self._depth, *matrices = operands
+        self._a, self._b, self._out, self._ahead = (
+            cgutils.unpack_tuple(builder, x) for x in matrices
+        )
+        self._paged = len(self._b) > 3
 
     def emit(self, height: int) -> None:
         builder = self._builder
@@ -67,13 +70,11 @@ class _Tile:
         out_rows = [self._row(self._out, I64(row), VECTOR) for row in range(height)]
         outs = [builder.gep(row, [I64(half)]) for row in out_rows for half in (0, 1)]
         sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in outs]
-        with builder.if_then(self._accumulate):
-            for total, out in zip(sums, outs, strict=True):
-                builder.store(builder.load(out, align=4), total)
-        with _rolled_loop(builder, self._depth) as k:
-            if self._ahead:
-                emit_prefetch(builder, self._row(self._ahead, k, I8))
-            halves = self._load_b(k)
+        with self._rows_of_b() as (k, b, ahead):
+            # A row in a page is one cache line, as is a row of pairs.
+            for half in ahead[: 1 if self._paged or self._b_type == types.uint32 else 2]:
+                emit_prefetch(builder, half)
+            halves = self._widen(*b)
             for row, a_row in enumerate(a_rows):
                 factor = self._splat(builder.load(builder.gep(a_row, [k])))
                 for half, total in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
@@ -84,14 +85,39 @@ class _Tile:
         for total, out in zip(sums, outs, strict=True):
             builder.store(builder.load(total), out, align=4)
 
-    def _load_b(self, row: Any) -> list[Any]:
+    @contextmanager
+    def _rows_of_b(self) -> Iterator[tuple[Any, list[Any], list[Any]]]:
+        """The loop over the depth: its index, and that row's halves in `b` and `ahead`."""
         builder = self._builder
-        left, right, stride = self._b
+
+        def halves(matrix: list[Any], row: Any) -> list[Any]:
+            return [self._row([half, matrix[2]], row, I8) for half in matrix[:2]]
+
+        def in_page(matrix: list[Any], index: Any) -> list[Any]:
+            *starts, stride, table, page_bytes = matrix
+            page = builder.sext(builder.load(builder.gep(table, [index])), I64)
+            return [*halves([*starts, page_bytes], page), stride]
+
+        if not self._paged:
+            with _rolled_loop(builder, self._depth) as k:
+                yield k, halves(self._b, k), halves(self._ahead, k)
+            return
+        pages = builder.udiv(builder.add(self._depth, I64(PAGE_SIZE - 1)), I64(PAGE_SIZE))
+        with _rolled_loop(builder, pages) as index:
+            b, ahead = in_page(self._b, index), in_page(self._ahead, index)
+            first = builder.mul(index, I64(PAGE_SIZE))
+            rows = call(
+                builder, "llvm.smin.i64", I64, builder.sub(self._depth, first), I64(PAGE_SIZE)
+            )
+            with _rolled_loop(builder, rows) as row:
+                yield builder.add(first, row), halves(b, row), halves(ahead, row)
+
+    def _widen(self, left: Any, right: Any) -> list[Any]:
+        builder = self._builder
 
         def load(half: Any, element: Any) -> Any:
-            return builder.load(
-                self._row([half, stride], row, ir.VectorType(element, LANES)), align=2
-            )
+            vector = ir.VectorType(element, LANES)
+            return builder.load(builder.bitcast(half, vector.as_pointer()), align=2)
 
         if self._b_type == types.uint32:
             # A bfloat16 is the top of a float32, so a shift and a mask widen both exactly.
