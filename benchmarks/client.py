@@ -1,41 +1,25 @@
-"""One streamed completion, timed as its client sees it."""
+"""The load test's client, one request at a time, for figures that `tasuki bench` does not give."""
 
-import json
-import time
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 
-import aiohttp
+from tasuki_loadtest.clients import targets
+from tasuki_loadtest.clients.interface import Reply
+from tasuki_loadtest.options import Asking
+from tasuki_loadtest.runner import Clock
+from tasuki_loadtest.work.calls import Call
+from tasuki_loadtest.work.prose import Bytes
 
-
-@dataclass(frozen=True)
-class Stream:
-    sent: float
-    arrivals: list[float]  # of each event that has text
-    tokens: int
-
-    def ms_until(self, event: int) -> float:
-        return (self.arrivals[event] - self.sent) * 1000
+CLOCK = Clock()
 
 
-def connect() -> aiohttp.ClientSession:
-    # A connection for each request, since some servers close theirs after a stream.
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    return aiohttp.ClientSession(connector=connector, raise_for_status=True)
+def connect(url: str) -> AbstractAsyncContextManager[targets.Target]:
+    return targets.connect(url, Asking())
 
 
-async def stream(
-    session: aiohttp.ClientSession, url: str, prompt: list[int], tokens: int
-) -> Stream:
-    body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    body |= {"temperature": 0.7, "top_p": 0.95, "stream_options": {"include_usage": True}}
-    sent, arrivals, written = time.perf_counter(), [], 0
-    async with session.post(f"{url}/v1/completions", json=body) as response:
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                event = json.loads(line[6:])
-                if any(choice["text"] for choice in event["choices"]):
-                    arrivals.append(time.perf_counter())
-                written = (event.get("usage") or {}).get("completion_tokens", written)
-    if written != tokens:
-        raise RuntimeError(f"{url} wrote {written} tokens, not {tokens}")
-    return Stream(sent, arrivals, tokens)
+async def stream(server: targets.Target, prompt: Sequence[int], tokens: int) -> Reply:
+    reply = Reply(Call(array("i", prompt), tokens), CLOCK.now())
+    await server.client.send(reply, Bytes(), CLOCK)
+    assert reply.completion_tokens == tokens
+    return reply

@@ -8,11 +8,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-import aiohttp
 import numpy as np
 import typer
 
-from benchmarks.client import connect, stream
+from benchmarks.client import CLOCK, connect, stream
 from tasuki.directory import Directory
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
@@ -21,6 +20,7 @@ from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.sequence import Sequence
 from tasuki.settings import Registration
 from tasuki_gateway.routing import Speeds, Standing, Wanted, route
+from tasuki_loadtest.clients.interface import Failure
 from tests.support.checkpoints import SMOL
 from tests.support.cluster import Cluster, Redis
 from tests.support.server import Server
@@ -72,11 +72,9 @@ def simulated_hits(requests: list[Request], caches: int, pages: int) -> int:
 async def replay(url: str, requests: list[Request], times: list[float]) -> int:
     async def send(request: Request, at: float) -> int:
         await asyncio.sleep(at)
-        body = {"prompt": request.prompt, "max_tokens": request.max_tokens}
-        async with session.post(f"{url}/v1/completions", json=body) as response:
-            return (await response.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return (await stream(server, request.prompt, request.max_tokens)).cached_tokens
 
-    async with connect() as session:
+    async with connect(url) as server:
         return sum(await asyncio.gather(*map(send, requests, times)))
 
 
@@ -153,30 +151,30 @@ def routing(workers: int = 256):
 
 async def offer(url: str, rate: float | None, seconds: float) -> float:
     """Poisson arrivals, or else 64 clients that never pause. Gives the answers a second."""
-    answers, refusals, began = [], [], time.perf_counter()
+    answers, refusals, began = [], [], CLOCK.now()
 
     async def send() -> None:
-        sent = time.perf_counter()
+        sent = CLOCK.now()
         try:
-            answers.append(await stream(session, url, random.choices(range(300, 9000), k=100), 64))
-        except aiohttp.ClientResponseError as error:
-            assert error.status == 429 and error.headers["Retry-After"]
-            refusals.append(time.perf_counter() - sent)
+            answers.append(await stream(server, random.choices(range(300, 9000), k=100), 64))
+        except Failure as error:
+            assert str(error).startswith("HTTP 429")
+            refusals.append(CLOCK.now() - sent)
 
     async def client() -> None:
-        while time.perf_counter() < began + seconds:
+        while CLOCK.now() < began + seconds:
             await send()
 
-    async with connect() as session, asyncio.TaskGroup() as tasks:
+    async with connect(url) as server, asyncio.TaskGroup() as tasks:
         for _ in range(0 if rate else 64):
             tasks.create_task(client())
         due = began
         while rate and (due := due + random.expovariate(rate)) < began + seconds:
-            await asyncio.sleep(due - time.perf_counter())
+            await asyncio.sleep(due - CLOCK.now())
             tasks.create_task(send())
     times = (each.arrivals for each in answers)
     gaps = [b - a for each in times for a, b in pairwise(each) if b < began + seconds]
-    answered = len(answers) / (time.perf_counter() - began)
+    answered = len(answers) / (CLOCK.now() - began)
     print(f"offered {rate or answered:.1f}/s, answered {answered:.1f}/s; token gap {spread(gaps)}")
     if refusals:
         print(

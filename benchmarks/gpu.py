@@ -17,8 +17,10 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.client import Stream, connect, stream
+from benchmarks.client import connect, stream
 from tasuki.model.spec import ModelSpec, read_spec
+from tasuki_loadtest.clients.interface import Reply
+from tasuki_loadtest.figures import first_token_ms, per_token_ms, tokens_out
 
 LLAMA_8B = Path(__file__).parent / "llama-8b"
 PROMPT, SATURATED_LENGTH = 2048, 1000
@@ -64,14 +66,14 @@ def serving(model: Path, device: str, *options: str) -> Iterator[str]:
 
 async def run(
     url: str, spec: ModelSpec, clients: int, each: int, shape: tuple[int, int]
-) -> list[Stream]:
+) -> list[Reply]:
     """Each client sends its requests one after another. `shape` is tokens in and tokens out."""
 
-    async def client() -> list[Stream]:
+    async def client() -> list[Reply]:
         prompts = (random.choices(range(spec.vocab_size), k=shape[0]) for _ in range(each))
-        return [await stream(session, url, prompt, shape[1]) for prompt in prompts]
+        return [await stream(server, prompt, shape[1]) for prompt in prompts]
 
-    async with connect() as session:
+    async with connect(url) as server:
         return [
             one
             for streams in await asyncio.gather(*(client() for _ in range(clients)))
@@ -81,7 +83,8 @@ async def run(
 
 def first_two_ms(url: str, spec: ModelSpec) -> tuple[float, float]:
     _warm_up, *streams = asyncio.run(run(url, spec, 1, 10, (PROMPT, 2)))
-    return median(s.ms_until(0) for s in streams), median(s.ms_until(-1) for s in streams)
+    seconds = median(each.arrivals[-1] - each.sent for each in streams)
+    return median(map(first_token_ms, streams)), seconds * 1000
 
 
 def limits(
@@ -114,7 +117,7 @@ def main(model: Path = LLAMA_8B, device: str = "cuda:0", clients: int = 256) -> 
     # Last, so that this process holds none of the memory that the servers size their pools by.
     bandwidth, rate = measure_device(torch.device(device), 8192 if on_gpu else 512)
 
-    lone_rate = (lone.tokens - 1) / (lone.arrivals[-1] - lone.arrivals[0])
+    lone_rate = 1000 / per_token_ms(lone)
     crowd_s = max(s.arrivals[-1] for s in crowd) - min(s.sent for s in crowd)
     name = torch.cuda.get_device_name(device) if on_gpu else device
     title = f"{name}: copies {bandwidth / 1e9:,.0f} GB/s, multiplies {rate / 1e12:,.1f} TFLOP/s"
@@ -129,7 +132,7 @@ def main(model: Path = LLAMA_8B, device: str = "cuda:0", clients: int = 256) -> 
         (
             lone_rate,
             first_ms,
-            sum(s.tokens for s in crowd) / crowd_s,
+            sum(map(tokens_out, crowd)) / crowd_s,
             second_ms - combined_second_ms,
         ),
         (*limits(spec, bandwidth, rate, clients), 0),

@@ -24,6 +24,8 @@ from tasuki.settings import Loan, Registration
 
 Settings = TypeVar("Settings")
 
+LONGEST_TURN_S = 0.001  # with the GIL, while a thread that has tokens to pass on is waiting
+
 
 class Started(msgspec.Struct, tag=True):
     address: str  # of its gRPC server
@@ -114,5 +116,6 @@ def _run(main: Main[Settings], settings: Settings, lifetime: Lifetime) -> NoRetu
             structlog.get_logger().exception("crashed")
         lifetime.exit(1)
 
+    sys.setswitchinterval(LONGEST_TURN_S)
     uvloop.run(run())
     lifetime.exit(1)

@@ -138,6 +138,7 @@ class GatewayOptions:
 class GatewaySettings:
     http_socket: int  # a descriptor that is already listening
     grpc_address: str
+    shared: bool  # other gateways listen there too
     workers: int  # how many to wait for before saying that the server is ready
     options: GatewayOptions
     cluster: ClusterOptions

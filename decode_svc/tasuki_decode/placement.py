@@ -6,6 +6,9 @@ from tasuki.scheduling.sources import Outlook, Prefix, Source
 from tasuki.worker.links import Link
 from tasuki.worker.prefixes import Owned
 
+# The most that a handoff may add to a first token, when it is only for streams that may yet come.
+LONE_USERS_TOLL = 0.03
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +30,8 @@ def _prefers(prefill: Link, outlook: Outlook, known: int) -> bool:
     compute_s = outlook.pace.seconds(known, outlook.length)
     local_s = outlook.local_queue_s + compute_s
     if local_s <= outlook.pace.step_s:  # it fits in the slack of one step
+        return False
+    if outlook.alone and prefill.handoff_s > LONE_USERS_TOLL * compute_s:
         return False
     queue_s = outlook.remote_queue_s.get(prefill.status.peer, 0)
     # Here it would get only half of each step, since there are streams now or may be soon.

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tasuki.settings import Tls
+from tasuki.settings import GatewaySettings
 from tasuki.wire.channels import TOLERATE_PINGS, Guard, listen
 from tasuki.wire.convert import FINISH_TO_WIRE, stated_fields
 from tasuki.wire.v1 import generation_pb2 as pb
@@ -24,9 +24,12 @@ LARGEST_REQUEST = 16 << 20
 
 
 class GrpcFront:
-    def __init__(self, gateway: Gateway, address: str, tls: Tls | None) -> None:
+    def __init__(self, gateway: Gateway, settings: GatewaySettings) -> None:
         self._gateway = gateway
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", LARGEST_REQUEST)]
+        options = [
+            ("grpc.so_reuseport", int(settings.shared)),
+            ("grpc.max_receive_message_length", LARGEST_REQUEST),
+        ]
         guard = Guard(
             self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"
         )
@@ -36,8 +39,7 @@ class GrpcFront:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(services, self.server)
-        port = listen(self.server, address, tls)
-        self.address = f"{address.rpartition(':')[0]}:{port}"
+        listen(self.server, settings.grpc_address, settings.options.tls)
 
     async def update_health(self) -> None:
         states = health_pb2.HealthCheckResponse

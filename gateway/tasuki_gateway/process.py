@@ -43,11 +43,13 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     roster, listener = gateway.fleet.roster, socket.socket(fileno=settings.http_socket)
     http, grpc_front = (
         _http_server(gateway, options),
-        GrpcFront(gateway, settings.grpc_address, options.tls),
+        GrpcFront(gateway, settings),
     )
     await grpc_front.update_health()
     await grpc_front.server.start()
-    log.info("listening", http=addresses.join(*listener.getsockname()[:2]), grpc=grpc_front.address)
+    log.info(
+        "listening", http=addresses.join(*listener.getsockname()[:2]), grpc=settings.grpc_address
+    )
 
     async def drain() -> None:
         log.info("draining")
@@ -63,8 +65,10 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
         tasks.create_task(_keep_health(gateway, grpc_front))
         if settings.workers:
             tasks.create_task(
-                _follow_launcher(gateway, settings.workers, grpc_front.address, lifetime)
+                _follow_launcher(gateway, settings.workers, settings.grpc_address, lifetime)
             )
+        else:
+            lifetime.report(Started(settings.grpc_address))
         await until_stopped(drain)
         gateway.end_answers()
         http.should_exit = True

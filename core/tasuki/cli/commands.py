@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
@@ -10,15 +11,15 @@ import typer
 from tasuki import addresses, host
 from tasuki.child import run_alone
 from tasuki.cli import options
-from tasuki.cli.options import DEFAULT_MODEL, Front, Model, Post, with_groups
+from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
 from tasuki.errors import StartupError
+from tasuki.launcher.gateways import Front, Ports
 from tasuki.launcher.placement import Wishes, count_gpus
 from tasuki.launcher.preflight import prepare_model
-from tasuki.launcher.serve import Deployment, launch
+from tasuki.launcher.serve import Deployment, launch, launch_gateways
 from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
-    GatewaySettings,
     HostShare,
     Placement,
     Role,
@@ -57,19 +58,19 @@ def serve(
     model: Model = DEFAULT_MODEL,
 ) -> None:
     """Serve a model through a gateway, prefill workers and decode workers on this machine."""
-    where = front.host, front.port, front.grpc_port
-    launch(Deployment(model, *where, wishes, engine, front.options, cluster))
+    launch(Deployment(model, front, wishes, engine, cluster))
 
 
 @app.command(context_settings=VARIABLES)
 @with_groups(front=options.front, cluster=options.cluster)
 def gateway(front: Front, cluster: ClusterOptions) -> None:
-    """Run one gateway of a cluster."""
+    """Run a gateway of a cluster."""
     _check_cluster(cluster, front.host)
-    http = addresses.bind(front.host, front.port, "--port")
-    addresses.bind(front.host, front.grpc_port, "--grpc-port").close()
-    grpc_address = addresses.join(front.host, front.grpc_port)
-    _become("gateway", GatewaySettings(http.detach(), grpc_address, 0, front.options, cluster))
+    ports = Ports.open(front)
+    if front.gateways > 1:
+        launch_gateways(ports, cluster)
+    else:
+        _become("gateway", replace(ports.settings(cluster, 0), http_socket=ports.http.detach()))
 
 
 def _worker_command(role: Role) -> Callable[..., None]:

@@ -14,6 +14,7 @@ import typer
 
 from tasuki import addresses
 from tasuki.errors import StartupError
+from tasuki.launcher.gateways import Front
 from tasuki.launcher.placement import Wishes
 from tasuki.settings import (
     ClusterOptions,
@@ -70,18 +71,11 @@ def panel(title: str) -> Callable[..., Any]:
 _gateway, _workers, _cluster = map(panel, ("Gateway", "Workers", "Cluster"))
 
 
-@dataclass(frozen=True)
-class Front:
-    host: str
-    port: int
-    grpc_port: int
-    options: GatewayOptions
-
-
 def front(
     host: Annotated[str, _gateway("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _gateway("For HTTP. 0 takes a free one.", min=0, max=65535)] = 8000,
     grpc_port: Annotated[int, _gateway("For gRPC. 0 takes a free one.", min=0, max=65535)] = 50051,
+    gateways: Annotated[int, _gateway("Processes that share those ports.", min=1, max=256)] = 1,
     api_key: Annotated[list[str] | None, _gateway("Repeat it for each tenant.")] = None,
     allow_unauthenticated: Annotated[
         bool, _gateway("Serve a public address with no key.", "--allow-unauthenticated")
@@ -127,7 +121,7 @@ def front(
         max_queued=max_queued,
         max_queue_time=max_queue_time,
     )
-    return Front(host, port, grpc_port, options)
+    return Front(host, port, grpc_port, gateways, options)
 
 
 def cluster(

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
 from tasuki.engine.runner import Runner
@@ -42,10 +42,10 @@ class Engine:
         self._inbox.put(None)
 
     def run(self, outbox: Outbox) -> None:
-        busy = False
-        while self._obey(wait=not busy):
+        patience: float | None = 0
+        while self._obey(patience):
             self.busy_since = time.monotonic()
-            busy = self.step(outbox)
+            patience = 0 if self.step(outbox) else self._runner.rest()
             self.busy_since = None
 
     def step(self, outbox: Outbox) -> bool:
@@ -64,8 +64,6 @@ class Engine:
             self._apply(launched, outbox)
         else:
             self._running = launched
-        if not (plan or running):
-            self._runner.rest()
         return bool(plan or running)
 
     def _apply(self, step: Step, outbox: Outbox) -> None:
@@ -74,13 +72,15 @@ class Engine:
         self._scheduler.apply(step.plan, tokens, began, self._last_ended)
         self._publish(outbox)
 
-    def _obey(self, wait: bool) -> bool:
-        while wait or not self._inbox.empty():
-            command, wait = self._inbox.get(), False
-            if command is None:
-                return False
-            command(self._scheduler)
-        return True
+    def _obey(self, patience: float | None) -> bool:
+        """Runs every command, having waited that long for the first. False if told to stop."""
+        try:
+            while command := self._inbox.get(timeout=patience):
+                command(self._scheduler)
+                patience = 0
+        except Empty:
+            return True
+        return False
 
     def _publish(self, outbox: Outbox) -> None:
         self.load = self._scheduler.load()

@@ -33,8 +33,8 @@ class Runner:
         self._places = {chunk.sequence: row for row, chunk in enumerate(sampling)}
         return self._sampled
 
-    def rest(self) -> None:
-        self._model.rest()
+    def rest(self) -> float | None:
+        return self._model.rest()
 
 
 def _asked(request: Request) -> int:

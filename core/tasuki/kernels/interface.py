@@ -150,8 +150,9 @@ class Model(Protocol):
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         """A token for each row of the last logits."""
 
-    def rest(self) -> None:
-        """There is no work for now, so other workers may have the hardware."""
+    def rest(self) -> float | None:
+        """There is no work for now, so other workers may have the hardware. If the model has chores
+        for such a time, it does a little, and says in how many seconds to call it again."""
 
 
 class Kernels(Protocol):

@@ -1,8 +1,7 @@
-"""Runs a gateway, workers and perhaps a Redis, until it is told to stop."""
+"""Runs gateways, workers and perhaps a Redis, until it is told to stop."""
 
 import asyncio
 import secrets
-import socket
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import structlog
 from tasuki import addresses, host
 from tasuki.child import until_stopped
 from tasuki.errors import StartupError, first_cause
+from tasuki.launcher.gateways import Front, Ports
 from tasuki.launcher.placement import Wishes, count_gpus, place_workers
 from tasuki.launcher.preflight import prepare_model
 from tasuki.launcher.private_redis import PrivateRedis
@@ -21,8 +21,6 @@ from tasuki.launcher.supervisor import Supervised
 from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
-    GatewayOptions,
-    GatewaySettings,
     HostShare,
     Placement,
     Registration,
@@ -40,12 +38,9 @@ Workers = list[tuple[Role, Placement]]
 @dataclass(frozen=True)
 class Deployment:
     model: str
-    host: str
-    port: int
-    grpc_port: int
+    front: Front
     wishes: Wishes
     engine: EngineOptions
-    gateway: GatewayOptions
     cluster: ClusterOptions
 
 
@@ -53,19 +48,55 @@ def launch(deployment: Deployment) -> None:
     wishes, options = deployment.wishes, deployment.engine
     if options.split is Split.ALWAYS and wishes.prefill == 0:
         raise StartupError("--split always needs a prefill worker, but --prefill is 0")
-    with addresses.bind(deployment.host, deployment.port, "--port") as http:
-        addresses.bind(deployment.host, deployment.grpc_port, "--grpc-port").close()
-        workers = place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
-        folder = prepare_model(deployment.model, options, [where for _, where in workers])
-        asyncio.run(Launcher(deployment, workers, folder, http).run())
+    ports = Ports.open(deployment.front)
+    workers = place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
+    folder = prepare_model(deployment.model, options, [where for _, where in workers])
+    asyncio.run(Launcher(deployment, workers, folder, ports).run())
+
+
+def launch_gateways(ports: Ports, cluster: ClusterOptions) -> None:
+    gateways = ports.gateways(ports.settings(cluster, workers=0), on_change=lambda: None)
+    asyncio.run(_supervise(ports, gateways, [], None, EngineOptions.watchdog_timeout))
+
+
+async def _supervise(
+    ports: Ports,
+    gateways: list[Supervised],
+    workers: list[Supervised],
+    redis: PrivateRedis | None,
+    patience: float,
+) -> None:
+    children = gateways + workers
+
+    async def drain() -> None:
+        """The workers go last. Other gateways may have streams on them too."""
+        ports.http.close()  # or connections would queue on our copy of it
+        for child in children:
+            child.retire()
+        for stage in (gateways, workers):
+            await asyncio.gather(*(child.drain() for child in stage))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(child.keep_running()) for child in children]
+            tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
+            if redis:
+                tasks.append(group.create_task(redis.keep_running()))
+            await until_stopped(drain)
+            log.info("stopping")
+            for task in tasks:
+                task.cancel()
+    except* StartupError as errors:
+        raise first_cause(errors) from None
 
 
 class Launcher:
     def __init__(
-        self, deployment: Deployment, workers: Workers, folder: Path, http: socket.socket
+        self, deployment: Deployment, workers: Workers, folder: Path, ports: Ports
     ) -> None:
         self._deployment = deployment
-        self._http, self._port = http, http.getsockname()[1]
+        self._ports = ports
+        self._address = addresses.join(deployment.front.host, ports.http.getsockname()[1])
         self._announced = False
         given = deployment.cluster
         self._redis = None if given.redis else PrivateRedis.if_installed()
@@ -74,47 +105,14 @@ class Launcher:
             redis=self._redis.url if self._redis else given.redis,
             secret=given.secret or secrets.token_hex(16),
         )
-        self._gateway_settings = GatewaySettings(
-            http_socket=http.fileno(),
-            grpc_address=addresses.join(deployment.host, deployment.grpc_port),
-            workers=len(workers),
-            options=replace(deployment.gateway, served_model_names=()),  # the workers have them
-            cluster=cluster,
-        )
-        self._gateway = Supervised(
-            "gateway",
-            "tasuki_gateway",
-            lambda: self._gateway_settings,
-            self._changed,
-            files=(http.fileno(),),
-        )
+        nameless = replace(deployment.front.options, served_model_names=())  # the workers have them
+        settings = replace(ports.settings(cluster, len(workers)), options=nameless)
+        self._gateways = ports.gateways(settings, self._changed)
         self._workers = self._make_workers(workers, folder, cluster)
 
     async def run(self) -> None:
-        children, patience = (
-            (self._gateway, *self._workers),
-            self._deployment.engine.watchdog_timeout,
-        )
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(child.keep_running()) for child in children]
-                tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
-                if self._redis:
-                    tasks.append(group.create_task(self._redis.keep_running()))
-                await until_stopped(self._drain)
-                log.info("stopping")
-                for task in tasks:
-                    task.cancel()
-        except* StartupError as errors:
-            raise first_cause(errors) from None
-
-    async def _drain(self) -> None:
-        """The workers go last. Other gateways may have streams on them too."""
-        self._http.close()  # or connections would queue on our copy of it
-        for child in (self._gateway, *self._workers):
-            child.retire()
-        await self._gateway.drain()
-        await asyncio.gather(*(worker.drain() for worker in self._workers))
+        patience = self._deployment.engine.watchdog_timeout
+        await _supervise(self._ports, self._gateways, self._workers, self._redis, patience)
 
     def _make_workers(
         self, places: Workers, folder: Path, cluster: ClusterOptions
@@ -127,7 +125,7 @@ class Launcher:
             settings = WorkerSettings(
                 role=role,
                 name=name,
-                model_names=deployment.gateway.served_model_names or (deployment.model,),
+                model_names=deployment.front.options.served_model_names or (deployment.model,),
                 folder=str(folder),
                 host=share,
                 placement=placement,
@@ -144,17 +142,18 @@ class Launcher:
     def _changed(self) -> None:
         """Each process hears of the others from us too, so that none of them needs Redis."""
         ready = [worker.started for worker in self._workers if worker.started]
-        for child in (self._gateway, *self._workers):
+        for child in self._gateways + self._workers:
             child.send([Registration(each.id, each.address) for each in ready])
-        if (gateway := self._gateway.started) and not self._announced:
-            self._announced = True
-            deployment, options = self._deployment, self._deployment.gateway
-            _require_links(gateway.status, deployment.engine.transport)
-            # If the system chose the gRPC port, a restarted gateway must come back on it.
-            self._gateway_settings = replace(self._gateway_settings, grpc_address=gateway.address)
-            where = addresses.join(deployment.host, self._port)
-            url = f"{'https' if options.tls else 'http'}://{where}"
-            print_summary(url, gateway.address, gateway.status, keyed=bool(options.api_keys))
+        gateways = [gateway.started for gateway in self._gateways if gateway.started]
+        if len(gateways) == len(self._gateways) and not self._announced:
+            self._announced, options, status = (
+                True,
+                self._deployment.front.options,
+                gateways[0].status,
+            )
+            _require_links(status, self._deployment.engine.transport)
+            url = f"{'https' if options.tls else 'http'}://{self._address}"
+            print_summary(url, self._ports.grpc_address, status, keyed=bool(options.api_keys))
 
 
 def _with_loan(settings: WorkerSettings, lender: Supervised | None) -> WorkerSettings:

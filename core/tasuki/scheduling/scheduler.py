@@ -271,7 +271,8 @@ class Scheduler:
             if other.fetch and other.fetch.computes:
                 remote[other.fetch.peer] += self._unread_s([other])
         local = self._unread_s(filter(ahead, self._running))
-        return Outlook(sequence.computed, len(sequence.tokens), self.pace, local, remote)
+        alone = not (self._running or self._fetching)
+        return Outlook(sequence.computed, len(sequence.tokens), self.pace, local, remote, alone)
 
     def _unread_s(self, sequences: Iterable[Sequence]) -> float:
         return sum(self.pace.seconds(s.computed, len(s.tokens)) for s in sequences if not s.written)

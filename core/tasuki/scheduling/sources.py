@@ -33,6 +33,7 @@ class Outlook:
     pace: Pace
     local_queue_s: float
     remote_queue_s: Mapping[str, float]  # what this worker has already asked of each peer
+    alone: bool = False  # no other request has pages here
 
 
 Sourcing: TypeAlias = Callable[[Outlook], Source | None]

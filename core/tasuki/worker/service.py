@@ -18,7 +18,7 @@ from tasuki.wire.v1.worker_pb2_grpc import WorkerServicer
 from tasuki.worker.holding import HandoffContext, hold_pages
 from tasuki.worker.worker import Worker
 
-LOAD_INTERVAL_S = 0.1
+LOAD_INTERVAL_S, IDLE_INTERVAL_S = 0.1, 1.0
 
 
 class WorkerService(WorkerServicer):
@@ -39,7 +39,7 @@ class WorkerService(WorkerServicer):
             if (state := (worker.engine.load, worker.draining)) != reported:
                 reported = state
                 yield await describe_load(worker, request.id)
-            await asyncio.sleep(LOAD_INTERVAL_S)
+            await worker.pause(LOAD_INTERVAL_S, if_idle=IDLE_INTERVAL_S)
 
     async def GetStatus(self, request: pb.Nothing, context: Any) -> pb.WorkerStatus:
         links = self._worker.links.statuses.values()

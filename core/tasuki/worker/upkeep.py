@@ -37,7 +37,7 @@ async def stay_listed(worker: Worker, directory: Directory, own: Registration) -
             except FAILURES:  # `Directory.watch` logs it
                 intact = False
                 await asyncio.sleep(RENEW_S / 4)
-        await asyncio.sleep(PUBLISH_S)
+        await worker.pause(PUBLISH_S, if_idle=RENEW_S)
     with suppress(*FAILURES):
         await directory.withdraw(own)
 
@@ -69,7 +69,7 @@ async def watch_for_wedging(worker: Worker) -> NoReturn:
 
 async def drain(worker: Worker, seconds: float) -> None:
     """Streams that are still open afterwards move to another worker."""
-    worker.draining = True
+    worker.begin_draining()
     log.info("draining")
     with suppress(TimeoutError):
         async with asyncio.timeout(max(seconds, QUIET_S)):

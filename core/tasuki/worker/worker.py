@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -48,10 +49,24 @@ class Worker:
         self._listeners: dict[str, Callable[[News], None]] = {}
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._idle_since = 0.0
+        self._stirred = asyncio.Event()
 
     @property
     def idle_s(self) -> float:
         return 0 if self._listeners else time.monotonic() - self._idle_since
+
+    async def pause(self, seconds: float, if_idle: float) -> None:
+        """For loops that report on the engine. The longer pause ends when there is news."""
+        await asyncio.sleep(seconds)
+        if self.idle_s > if_idle and not self.draining:
+            self._stirred.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stirred.wait(), if_idle - seconds)
+                await asyncio.sleep(0 if self.draining else seconds)  # its work goes first
+
+    def begin_draining(self) -> None:
+        self.draining = True
+        self._stirred.set()
 
     async def run(self) -> None:
         """Raises if the engine does: a worker that cannot step must exit, and be started afresh."""
@@ -69,6 +84,7 @@ class Worker:
         """Run a command that makes a sequence. The caller must `cancel` it, even once it ends."""
         self._listeners[id] = listener
         self.engine.submit(command)
+        self._stirred.set()
 
     def cancel(self, id: str) -> None:
         if self._listeners.pop(id, None):

@@ -47,6 +47,10 @@ class CoreBoard:
         label = f"cores-{cores}-{zlib.crc32(repr(allowed).encode()):x}"
         return CoreBoard(host.shared_file(label), role, cores)
 
+    @property
+    def quiet(self) -> bool:
+        return not self.states.any()
+
     def claim(self) -> None:
         self.states[self.seat] = self._busy
         if (now := time.monotonic()) > self._swept + SWEEP_S:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tasuki.kernels import noise
 from tasuki.kernels.cpu import sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
+from tasuki.kernels.cpu.headroom import Headroom
 from tasuki.kernels.cpu.program import Live, Program
 from tasuki.kernels.cpu.recorder import Recorder, zeros
 from tasuki.kernels.cpu.team import Team
@@ -23,6 +24,8 @@ from tasuki.kernels.interface import (
     Sampled,
     StoredMatrix,
 )
+
+LOOK_AGAIN_S = 0.1
 
 
 class CpuKernels:
@@ -49,11 +52,14 @@ class CpuKernels:
 
     def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
         recorder = Recorder(self._shape, pages, capacity, self._board.cores)
-        return CpuModel(recorder, forward(recorder), self._board)
+        return CpuModel(recorder, forward(recorder), self._board, Headroom(pages))
 
 
 class CpuModel:
-    def __init__(self, recorder: Recorder, logits: Live, board: CoreBoard) -> None:
+    def __init__(
+        self, recorder: Recorder, logits: Live, board: CoreBoard, headroom: Headroom
+    ) -> None:
+        self._headroom = headroom
         self._recorder = recorder
         self._logits = logits
         self._board = board
@@ -70,6 +76,7 @@ class CpuModel:
 
     def forward(self, batch: Batch) -> Tensor:
         self._recorder.load(batch)
+        self._headroom.note(batch)
         self._team.run(self._recorder.program)
         return torch.from_numpy(self._logits.array[: len(batch.picks)])
 
@@ -80,5 +87,11 @@ class CpuModel:
         tokens = torch.from_numpy(self._tokens[: len(draws)])
         return Sampled(tokens, done=lambda: True, wait=lambda: tokens)
 
-    def rest(self) -> None:
+    def rest(self) -> float | None:
         self._board.lend()
+        if not self._headroom.short:
+            return None
+        if not self._board.quiet:
+            return LOOK_AGAIN_S
+        self._headroom.extend()
+        return 0

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tasuki.kernels.cpu.native import Array
 from tasuki.kernels.cpu.tile import PAGE_SIZE, TILE_ROWS
-from tasuki.kernels.interface import Batch, Indices
+from tasuki.kernels.interface import Batch
 
 SPAN = 256  # shorter ones cost more to fold, and longer ones are shared less
 BLOCK_TOKENS = math.lcm(4, TILE_ROWS)  # one job's: whole tiles
@@ -23,9 +24,9 @@ TOKEN, PARTIAL = range(2)
 
 
 class Division(NamedTuple):
-    jobs: Indices
-    entries: Indices
-    partials: Indices  # [tokens + 1] each token's first, which its others follow in order
+    jobs: Array
+    entries: Array
+    partials: Array  # [tokens + 1] each token's first, which its others follow in order
 
 
 def most_entries(tokens: int, sequences: int, context: int) -> int:
@@ -50,18 +51,18 @@ def divide(batch: Batch) -> Division:
     return Division(jobs, entries, partials)
 
 
-def _prompt_jobs(batch: Batch, prompts: Indices) -> list[tuple[int, ...]]:
+def _prompt_jobs(batch: Batch, prompts: Array) -> Array:
     starts, jobs = batch.starts.tolist(), []
     for sequence in prompts.tolist():
         for first in reversed(range(starts[sequence], starts[sequence + 1], BLOCK_TOKENS)):
             last = min(first + BLOCK_TOKENS, starts[sequence + 1])
             jobs.append((first, last, sequence, 0, int(batch.positions[last - 1]) + 1))
-    return jobs
+    return np.array(jobs)
 
 
 def _stream_jobs(
-    batch: Batch, streams: Indices, spans: Indices, partials: Indices
-) -> tuple[Indices, Indices]:
+    batch: Batch, streams: Array, spans: Array, partials: Array
+) -> tuple[Array, Array]:
     """Two sequences have a page in common only if they are the same up to its end."""
     sequences = np.repeat(streams, spans)
     rows = batch.starts[sequences]
