@@ -37,7 +37,7 @@ def test_batches_of_any_shape_match_the_reference(tiny, family):
                 model.sequence(random_tokens(1 + row * 7 % 40, rows)) for row in range(rows)
             ]
             results.append(model.run(*(s.plan_to(s.length) for s in sequences)))
-        for length in (15, 16, 17, 127, 128, 129, 300):
+        for length in (15, 16, 17, 127, 128, 129, 255, 256, 257, 300):
             results.append(model.last_logits(random_tokens(length), chunk=100)[None])
         return torch.cat(results)
 
@@ -68,6 +68,19 @@ def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny)
         assert model.last_logits(tokens, chunk).equal(alone)
     crowd = [model.sequence(each) for each in (random_tokens(9), tokens, random_tokens(70))]
     assert model.run(*(s.plan_to(s.length) for s in crowd))[1].equal(alone)
+
+
+def test_streams_that_share_pages_have_their_own_logits_bit_for_bit(tiny):
+    model, shared = BareModel(tiny("llama")), random_tokens(272)
+    prompts = [shared + random_tokens(2 + number, number) for number in range(30)]
+    alone = torch.stack([model.last_logits(prompt) for prompt in prompts])
+    model.run((first := model.sequence(shared)).plan_to(272))
+    streams = [model.sequence(prompt[272:]) for prompt in prompts]
+    for stream in streams:
+        stream.tokens, stream.pages = first.tokens + stream.tokens, first.pages + stream.pages
+        stream.advance_to(272)
+        model.run(stream.plan_to(stream.length - 1))
+    assert model.run(*(s.plan_to(s.length) for s in streams)).equal(alone)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])

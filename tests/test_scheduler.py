@@ -161,6 +161,9 @@ def test_fetches_take_at_most_half_of_the_pool():
         pytest.param(10, {"local_queue_s": 0.1}, "prefill", id="the slack is taken"),
         pytest.param(50, {"remote_queue_s": 5}, None, id="the prefill worker is swamped"),
         pytest.param(50, {"handoff_s": 0.5}, None, id="the link is slow"),
+        pytest.param(50, {}, "prefill", id="others are here"),
+        pytest.param(50, {"alone": True}, None, id="a lone user would feel the handoff"),
+        pytest.param(500, {"alone": True}, "prefill", id="a lone user would not"),
         pytest.param(500, {"owned": 496}, "owner", id="a peer has nearly all of it"),
         pytest.param(500, {"owned": 96}, "prefill", id="a peer has some of it"),
         pytest.param(500, {"owned": 496, "handoff_s": 9}, None, id="computing beats pulling"),
@@ -172,7 +175,7 @@ def test_placement_follows_measured_times(length, facts, expected):
 
     owned = Owned(Prefix("owner", facts["owned"]), link("owner")) if "owned" in facts else None
     queues = facts.get("local_queue_s", 0), {"prefill": facts.get("remote_queue_s", 0)}
-    outlook = Outlook(0, length, Pace(STEP_S, TOKEN_S, 1e99), *queues)
+    outlook = Outlook(0, length, Pace(STEP_S, TOKEN_S, 1e99), *queues, facts.get("alone", False))
     source = Options("us", link("prefill"), owned, always_split=False).choose(outlook)
     assert (source and source.peer) == expected
     assert not (owned and expected == "prefill") or source.prefix == owned.prefix

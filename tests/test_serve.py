@@ -55,6 +55,35 @@ def test_three_processes_serve_and_the_summary_says_how(smol):
     assert '"content"' in output and output.endswith("data: [DONE]\n\n")
 
 
+def test_several_gateways_share_both_ports_and_outlive_each_other(tiny):
+    with Server(tiny("llama"), "--gateways", 2) as server:
+        expected = server.text("abc", max_tokens=4)
+        gateways = [x for x in server.children() if "tasuki_gateway" in x.cmdline()]
+        ports = {int(address.rpartition(":")[2]) for address in (server.url, server.grpc_address)}
+        for gateway in gateways:
+            listening = {x.laddr.port for x in gateway.net_connections() if x.status == "LISTEN"}
+            assert listening == ports
+        for frozen in gateways:
+            frozen.suspend()
+            assert server.text("abc", max_tokens=4) == expected
+            frozen.resume()
+        gateways[0].kill()
+        assert server.text("abc", max_tokens=4) == expected and len(gateways) == 2
+
+
+def test_an_idle_worker_maps_some_of_its_cache_but_not_all(tiny):
+    with Server(tiny("llama"), "--prefill", 0) as server:
+        (worker,) = server.workers()
+
+        def mapped_tokens():
+            maps = psutil.Process(worker["pid"]).memory_maps()
+            size = sum(each.rss for each in maps if worker["id"] in each.path)
+            return size // worker["page_bytes"] * worker["page_size"]
+
+        wait_for(lambda: mapped_tokens() >= 2048)
+        assert mapped_tokens() < 4096 < worker["pages_total"] * worker["page_size"]
+
+
 def test_workers_map_one_copy_of_the_weights(smol):
     def weights_file(worker):
         maps = Path(f"/proc/{worker['pid']}/maps").read_text().splitlines()

@@ -1,6 +1,7 @@
 """What this machine, or this container, lets us use."""
 
 import ctypes
+import gc
 import math
 import os
 import resource
@@ -39,6 +40,15 @@ def available_memory() -> int:
             held = usage.get("anon", usage.get("total_rss", 0)) + usage.get("shmem", 0)
             limits.append(limit - held)
     return min(limits)
+
+
+def settle_memory() -> None:
+    """For when loading is done. A full collection would otherwise walk all that was loaded, in the
+    middle of a stream, and glibc would keep what the compiler and the parsers have freed."""
+    gc.collect()
+    gc.freeze()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def allow_many_connections() -> None:

@@ -8,8 +8,7 @@ from tasuki_loadtest.figures import Trial, first_token_ms, tokens_out
 
 BUSY_SHARE = 0.8
 TOLERATED_LAG_MS = 10
-UNEXPECTED_HITS = 0.25  # of prompt tokens: a chat template alone explains fewer
-TEMPLATE_TOKENS = 64
+TEMPLATE_TOKENS = 128  # a hit of up to this many may be the chat template
 
 
 def doubts(trial: Trial) -> Iterator[str]:
@@ -21,10 +20,7 @@ def doubts(trial: Trial) -> Iterator[str]:
         yield "the server sent no usage, so each event is counted as one token"
     elif sum(map(tokens_out, trial.answered)) > 1.5 * sum(len(x.arrivals) for x in trial.answered):
         yield "many events carried several tokens, so gaps are between events"
-    surplus = sum(
-        max((x.cached_tokens or 0) - x.call.reusable - TEMPLATE_TOKENS, 0) for x in trial.answered
-    )
-    if surplus > UNEXPECTED_HITS * sum(len(reply.call.tokens) for reply in trial.answered):
+    if any((x.cached_tokens or 0) > x.call.reusable + TEMPLATE_TOKENS for x in fixed):
         yield "the server had cached prompts that should be new: has it seen this work before?"
     for played in trial.rounds:
         last = max(reply.sent + first_token_ms(reply) / 1000 for reply in played.replies)

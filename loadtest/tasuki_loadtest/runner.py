@@ -131,4 +131,4 @@ class Runner:
             yield
         finally:
             watcher.cancel()
-        self._played.busy = (time.process_time() - used) / (time.perf_counter() - began)
+        self._played.busy = (time.process_time() - used) / max(time.perf_counter() - began, WATCH_S)

@@ -12,7 +12,7 @@ from tasuki.wire.v1.generation_pb2 import GenerateRequest
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
 from tests.support.checkpoints import SMOL, edit_json
 from tests.support.cluster import SECRET, Cluster, Redis, free_port
-from tests.support.server import Server, refusal, wait_for
+from tests.support.server import FREE_PORTS, Client, Process, Server, refusal, wait_for
 
 COMPLETIONS = "/v1/completions"
 
@@ -196,3 +196,17 @@ def test_interactive_work_takes_the_place_of_batch_work_that_has_filled_everythi
 )
 def test_a_service_that_cannot_join_says_why_in_one_line(command, cause):
     assert cause in refusal(command=command.split())
+
+
+def test_one_command_runs_several_gateways_of_a_cluster(tiny):
+    with Cluster() as cluster:
+        worker = cluster.worker("decode", tiny("llama"))
+        gateways = Process("gateway", *FREE_PORTS, "--gateways", 2, *cluster.options)
+        try:
+            wait_for(lambda: len(gateways.logged(event="worker joined", worker=worker.id)) == 2)
+            (address,) = {entry["http"] for entry in gateways.logged(event="listening")}
+            assert Client(f"http://{address}").complete("a", max_tokens=1)["choices"]
+            gateways.process.terminate()
+            assert gateways.process.wait(10) == 0
+        finally:
+            assert "Traceback" not in gateways.stop()

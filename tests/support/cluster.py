@@ -89,7 +89,7 @@ class Cluster:
 
     def __init__(self, *options, redis=None):
         self.redis = redis or Redis().start()
-        self._options = ["--redis", self.redis.url, "--cluster-secret", SECRET, *options]
+        self.options = ["--redis", self.redis.url, "--cluster-secret", SECRET, *options]
         self._started = []
 
     def __enter__(self):
@@ -105,9 +105,9 @@ class Cluster:
         assert not wrong, "\n".join(wrong)
 
     def gateway(self, *options, **more):
-        self._started.append(Gateway(*self._options, *options, **more))
+        self._started.append(Gateway(*self.options, *options, **more))
         return self._started[-1]
 
     def worker(self, role, model, *options, program=TASUKI):
-        self._started.append(Worker(role, model, *self._options, *options, program=program))
+        self._started.append(Worker(role, model, *self.options, *options, program=program))
         return self._started[-1]

@@ -1,7 +1,6 @@
 """A worker's process, from its settings to its exit."""
 
 import asyncio
-import gc
 import hashlib
 import os
 import secrets
@@ -14,7 +13,7 @@ from typing import TypeAlias
 import grpc
 import structlog
 
-from tasuki import addresses
+from tasuki import addresses, host
 from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.directory import Directory
 from tasuki.engine.build import LoadedEngine, build_engine
@@ -48,7 +47,7 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
     directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
     listening = await start_worker(settings, add_role)
     worker, own = listening.worker, listening.registration
-    gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
+    host.settle_memory()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(worker.run())
         tasks.create_task(watch_for_wedging(worker))

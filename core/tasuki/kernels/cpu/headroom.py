@@ -11,7 +11,8 @@ from torch import Tensor
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import Batch
 
-MOST_TOKENS, MOST_BYTES = 4096, 96 << 20
+FIRST_TOKENS, FIRST_BYTES = 2048, 40 << 20  # whichever is less
+GROWTH = 4  # it grows with the memory in use, up to this many times its first size
 BYTES_AT_A_TIME = 256 << 10  # well under a millisecond, for which a request may have to wait
 
 
@@ -21,12 +22,13 @@ class Headroom:
     def __init__(self, pages: Tensor) -> None:
         self._memory = pages.flatten()
         self._page_bytes = pages.shape[1]
-        self._wanted = min(MOST_TOKENS // PAGE_SIZE * self._page_bytes, MOST_BYTES)
+        self._first = min(FIRST_TOKENS // PAGE_SIZE * self._page_bytes, FIRST_BYTES)
         self._used = self._mapped = 0
 
     @property
     def short(self) -> bool:
-        return self._mapped < min(self._used + self._wanted, len(self._memory))
+        wanted = min(self._first + self._used, GROWTH * self._first)
+        return self._mapped < min(self._used + wanted, len(self._memory))
 
     def note(self, batch: Batch) -> None:
         self._used = max(self._used, (int(batch.slots.max()) // PAGE_SIZE + 1) * self._page_bytes)
