@@ -20,9 +20,10 @@ from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
 from tasuki.kernels.cpu.program import Program
 from tasuki.kernels.cpu.recorder import live
 from tasuki.kernels.cpu.team import Team
+from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, StoredMatrix
 from tasuki.settings import Role
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import BareModel
+from tests.support.engines import BareModel, cpu_kernels
 from tests.support.oracle import random_tokens
 
 HALF_CACHE = {"atol": 0.02, "rtol": 0}  # the logits' spread is about 1
@@ -89,6 +90,33 @@ def test_what_an_earlier_request_left_in_a_page_is_never_read(tiny, kernels):
     clean = model.last_logits(tokens)
     model.pages.fill_(0xFF)  # NaN in every format
     assert model.last_logits(tokens, chunk=1024).equal(clean)
+
+
+@pytest.mark.parametrize("width", [1, 95, 96, 97, 576])
+def test_fixed_point_never_overflows_and_is_closer_than_float16(width):
+    torch.manual_seed(width)
+    ones, spikes = torch.ones(1, width), torch.eye(width)[[0, -1]]
+    shapes = torch.cat((ones, -ones, spikes, torch.randn(20, width), 0 * ones))
+    weight = torch.cat([shapes * size for size in (1e-6, 0.996, 1.0, 1.02, 3e4)]).bfloat16()
+    x = weight.float() * (1 + 1e-3 * torch.rand(weight.shape))  # each parallel to a row of weights
+    kernels = cpu_kernels(AttentionShape(1, 1, 1, 2))
+    matrices = {"inputs": x, "layer": weight}
+    placed = kernels.place_matrices(
+        {name: StoredMatrix(*m.shape, m.dtype, m.clone) for name, m in matrices.items()}
+    )
+    table, layer = (Linear(placed[name], *weight.shape) for name in matrices)
+    pages, rows = torch.zeros(1, kernels.page_bytes, dtype=torch.uint8), len(x)
+    model = kernels.bind(
+        lambda ops: ops.linear(ops.embed(table), layer), pages, Capacity(rows, rows, 128, rows)
+    )
+    every = np.arange(rows, dtype=np.int32)
+    starts, table = np.array([0, rows]), np.zeros((1, 8))
+    ours = model.forward(Batch(every, every, every, starts, table, every, np.zeros((2, 0))))
+    exact, norms = (
+        x.double() @ weight.double().T,
+        x.norm(dim=1)[:, None] * weight.double().norm(dim=1),
+    )
+    assert ((ours - exact).abs() <= 2**-13 * norms).all()
 
 
 def two_seats(*roles, cores):

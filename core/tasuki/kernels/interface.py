@@ -62,6 +62,7 @@ class StoredMatrix:
 class Linear:
     weight: Tensor  # in the layout of the kernels that placed it
     outputs: int
+    inputs: int
     bias: Tensor | None = None
 
 

@@ -42,7 +42,7 @@ def load_decoder(spec: ModelSpec, weights: Weights, kernels: Kernels) -> Decoder
         bias = (
             kernels.place_vector(_joined(weights, biases)) if biases[0] in weights.tensors else None
         )
-        return Linear(placed[product], stored[product].outputs, bias)
+        return Linear(placed[product], stored[product].outputs, stored[product].inputs, bias)
 
     def norm(module: str) -> Norm:
         weight = weights.read(f"model.{module}.weight")

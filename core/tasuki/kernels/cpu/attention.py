@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
+from tasuki.kernels.cpu.fixed_point import fix_input, input_words
 from tasuki.kernels.cpu.native import (
     LOG2_E,
     Array,
@@ -26,22 +27,23 @@ from tasuki.kernels.cpu.spans import END, FIRST, LAST, PARTIAL, SEQUENCE, SPAN, 
 from tasuki.kernels.cpu.storing import value_width
 from tasuki.kernels.cpu.tile import LANES, PAGE_SIZE, PANEL, TILE_ROWS, multiply_tile
 
-HALVES_IN_CACHE_LINE = 32
+WORDS_IN_CACHE_LINE = 16
 WHOLE_VECTORS = 64  # floats: a loop over a multiple of these has no slow tail
 
 BEST, TOTAL, SUMS = 0, 1, 16  # of a partial result
-# For each row of its tile a thread has scores, a partial result and the scaled query,
+# For each row of its tile a thread has scores and a partial result, and as integers, the positions
+# that the row can see, the number of its result, and its query.
 SCORES, RESULT = 0, SPAN
-# and as integers, the positions that the row can see and the place of its result.
-VISIBLE, PLACE = range(2)
+VISIBLE, PLACE, QUERY = range(3)
 
 
 def partial_width(head_dim: int) -> int:
     return SUMS + value_width(head_dim)
 
 
-def scratch_width(head_dim: int) -> int:
-    return RESULT + partial_width(head_dim) + value_width(head_dim)
+def scratch_widths(head_dim: int) -> tuple[int, int]:
+    """Of floats, and of integers."""
+    return RESULT + partial_width(head_dim), QUERY + input_words(head_dim)
 
 
 class Span(NamedTuple):
@@ -71,32 +73,32 @@ def attend(
     Pages are scattered, so the processor cannot guess which comes next. While one span is read, the
     one to follow is fetched.
     """
-    kv_heads, dim, rows = keys.shape[1], keys.shape[2], integers[part.thread]
+    kv_heads, dim, rows = keys.shape[1], 2 * (keys.shape[2] - 1), integers[part.thread]
     group, items, fetched = partials.shape[1] // kv_heads, len(jobs) * kv_heads, 0
     for item in range(part.number, items, part.of):
         job, head = at(jobs, item // kv_heads), item % kv_heads
         later = item + part.of if item + part.of < items else item
         following = _span(page_table, at(jobs, later // kv_heads), later % kv_heads, 0)
-        _fetch(keys, values, _span(page_table, job, head, 0), fetched)
+        _fetch(keys, _span(page_table, job, head, 0), fetched)
         # Row `top + r` is an entry and one of the `group` query heads that share this KV head.
         for top in range(job[FIRST] * group, job[LAST] * group, TILE_ROWS):
             tile = scratch[part.thread, : min(TILE_ROWS, job[LAST] * group - top)]
             for r in range(len(tile)):
                 entry, own = at(entries, (top + r) // group), head * group + (top + r) % group
                 rows[r, VISIBLE] = positions[entry[TOKEN]] + 1 - job[START]
-                rows[r, PLACE] = (entry[PARTIAL] * partials.shape[1] + own) * partials.shape[2]
+                rows[r, PLACE] = entry[PARTIAL] * partials.shape[1] + own
                 query = at(queries, entry[TOKEN], own * dim)
-                _scale(query, dim, at(tile, r, RESULT + partials.shape[2]))
+                fix_input(query, dim, float32(LOG2_E / math.sqrt(dim)), at(rows, r, QUERY))
             for done in range(0, job[END] - job[START], SPAN):
                 span, ahead = _span(page_table, job, head, done), following
                 if job[START] + done + SPAN < job[END]:
                     ahead = _span(page_table, job, head, done + SPAN)
-                _score(tile, keys, span, ahead, RESULT + partials.shape[2])
+                _score(tile, rows, keys, span, ahead)
                 for r in range(len(tile)):
                     _soften(at(tile, r), rows[r, VISIBLE] - done, span.length)
                 _mix(tile, values, span, ahead)
                 for r in range(len(tile)):
-                    whole = advance(at(partials, 0), rows[r, PLACE])
+                    whole = at(partials, 0, rows[r, PLACE])
                     _fold(whole, at(tile, r, RESULT), dim, done == 0)
                 fetched = span.length
 
@@ -123,15 +125,8 @@ def _span(page_table: Array, job: Pointer, head: int, done: int) -> Span:
 
 
 @compiled
-def _scale(query: Pointer, dim: int, out: Pointer) -> None:
-    scale = float32(LOG2_E / math.sqrt(dim))
-    for i in range(dim):
-        out[i] = query[i] * scale
-
-
-@compiled
-def _score(tile: Array, keys: Array, span: Span, ahead: Span, query: int) -> None:
-    queries = at(tile, 0, query), tile.strides[0]
+def _score(tile: Array, rows: Array, keys: Array, span: Span, ahead: Span) -> None:
+    queries = at(rows, 0, QUERY), rows.strides[0]
     for position in range(0, span.length, PANEL):
         panel, coming = _key_panel(keys, span, position), _key_panel(keys, ahead, position)
         scores = at(tile, 0, SCORES + position), tile.strides[0]
@@ -203,10 +198,9 @@ def _fold(whole: Pointer, partial: Pointer, dim: int, first: bool) -> None:
 
 
 @compiled
-def _fetch(keys: Array, values: Array, span: Span, start: int) -> None:
-    """What was not fetched while the span before was read."""
-    halves = (keys.shape[2] + values.shape[3]) * PAGE_SIZE
+def _fetch(keys: Array, span: Span, start: int) -> None:
+    """The keys, and the values after them, that were not fetched with the span before."""
     for position in range(start, span.length, PAGE_SIZE):
         block = at(keys, span.pages[position // PAGE_SIZE], span.head)
-        for offset in range(0, halves, HALVES_IN_CACHE_LINE):
+        for offset in range(0, keys.strides[1] // keys.itemsize, WORDS_IN_CACHE_LINE):
             prefetch(advance(block, offset))

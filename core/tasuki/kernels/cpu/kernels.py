@@ -1,4 +1,4 @@
-"""The CPU's set of kernels: weights as stored, float32 arithmetic and a float16 cache."""
+"""The CPU's set of kernels: 16-bit products where they lose little, and float32 elsewhere."""
 
 from collections.abc import Mapping, Sequence
 
@@ -32,14 +32,14 @@ class CpuKernels:
     device = torch.device("cpu")
     description = "numba"
     page_size = PAGE_SIZE
-    page_format = f"keys-transposed/{PAGE_SIZE}/float16"
+    page_format = f"keys-transposed/{PAGE_SIZE}/int16-float16"
 
     def __init__(self, shape: AttentionShape, board: CoreBoard, weights_id: bytes) -> None:
         self._shape = shape
         self._board = board
         self._weights_id = weights_id
-        halves = shape.head_dim + storing.value_width(shape.head_dim)
-        self.page_bytes = shape.layers * shape.kv_heads * PAGE_SIZE * halves * 2
+        block = storing.key_bytes(shape.head_dim) + storing.value_bytes(shape.head_dim)
+        self.page_bytes = shape.layers * shape.kv_heads * block
 
     def placed_bytes(self, matrix: StoredMatrix) -> int:
         return shared_weights.packed_bytes(matrix)

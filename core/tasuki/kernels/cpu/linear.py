@@ -3,32 +3,35 @@
 import torch
 from torch import Tensor
 
+from tasuki.kernels.cpu.fixed_point import fix_weights, pairs_in
 from tasuki.kernels.cpu.native import Array, advance, at, compiled
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
+from tasuki.kernels.interface import StoredMatrix
 
-# How the kernels see each type of weight: numba has no 16-bit floats.
-STORED_AS = {
-    torch.bfloat16: torch.uint32,
-    torch.float16: torch.uint16,
-    torch.float32: torch.float32,
-}
-PREFETCH_ROWS = 48
+# How each type of weight is kept. numba has no 16-bit floats, and sees those as integers.
+PACKED_AS = {torch.bfloat16: torch.int32, torch.float16: torch.uint16, torch.float32: torch.float32}
+PREFETCH_BYTES = 3072
+PANELS_AT_A_TIME = 4  # of packing, so that its working copies stay in the cache
 
 
-def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
-    return -(-outputs // PANEL), inputs, PANEL
+def packed_shape(matrix: StoredMatrix) -> tuple[int, int, int]:
+    fixed = matrix.dtype == torch.bfloat16
+    return (
+        -(-matrix.outputs // PANEL),
+        pairs_in(matrix.inputs) + 1 if fixed else matrix.inputs,
+        PANEL,
+    )
 
 
 def pack(weight: Tensor, panels: Tensor) -> None:
-    """Copy [outputs, inputs] into `panels`, padding with zeros. No value is rounded."""
-    if padding := -len(weight) % PANEL:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    halves = weight.unflatten(0, (-1, 2, LANES))
-    if weight.dtype == torch.bfloat16:
-        panels.unflatten(2, (LANES, 2)).copy_(halves.permute(0, 3, 2, 1))
-    else:
-        panels.unflatten(2, (2, LANES)).copy_(halves.permute(0, 3, 1, 2))
+    """Copy [outputs, inputs] into `panels`, padding with zeros."""
+    for rows, target in zip(
+        weight.split(PANELS_AT_A_TIME * PANEL), panels.split(PANELS_AT_A_TIME), strict=True
+    ):
+        padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % PANEL))
+        words = fix_weights(padded) if weight.dtype == torch.bfloat16 else padded.view(panels.dtype)
+        target.copy_(words.unflatten(0, (-1, PANEL)).transpose(1, 2))
 
 
 @compiled
@@ -42,7 +45,7 @@ def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None
         for tile in range(tiles):
             top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
             if tiles == 1:
-                coming, pace = at(panels, panel, PREFETCH_ROWS), step
+                coming, pace = at(panels, panel, PREFETCH_BYTES // step), step
             else:  # the tiles fetch the next panel between them, so that memory is never idle
                 coming, pace = at(panels, panel + 1, depth * tile // tiles), -(-step // tiles)
             ahead = coming, advance(coming, LANES), pace

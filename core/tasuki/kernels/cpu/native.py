@@ -40,6 +40,11 @@ def compiled(function: Function) -> Function:
     return cast(Function, jit(function))
 
 
+def inlined(function: Function) -> Function:
+    """Like `compiled`, with a copy at each call, in which constant arguments are known."""
+    return cast(Function, numba.njit(inline="always", **OPTIONS)(function))
+
+
 def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turn `emit(builder, *values)`, which writes IR, into a function for compiled code."""
 
@@ -133,6 +138,23 @@ def exp2(builder: Any, x: Any) -> Any:
 def to_half(builder: Any, x: Any) -> Any:
     bounded = _clamp(builder, x, -LARGEST_HALF, LARGEST_HALF)
     return builder.bitcast(builder.fptrunc(bounded, F16), I16)
+
+
+@emitted(types.int16, types.float32)
+def to_short(builder: Any, x: Any) -> Any:
+    """The nearest, which must be in range. NaN gives any."""
+    whole = builder.fptosi(call(builder, "llvm.rint.f32", F32, x), I32)
+    return builder.trunc(whole, I16)
+
+
+@emitted(types.CPointer(types.int16), types.CPointer(types.int32))
+def shorts_at(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, I16.as_pointer())
+
+
+@emitted(types.CPointer(types.float32), types.CPointer(types.int32))
+def floats_at(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, F32.as_pointer())
 
 
 @emitted(types.float32, types.int32)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tasuki.kernels.cpu import attention, linear, rowwise, spans, storing
+from tasuki.kernels.cpu import attention, fixed_point, linear, rowwise, spans, storing
 from tasuki.kernels.cpu.native import Array
 from tasuki.kernels.cpu.program import Live, Program
 from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
@@ -54,15 +55,16 @@ class Recorder:
         self._picks = live(capacity.sequences, dtype=np.int32)
         table_width = (capacity.context + spans.SPAN) // PAGE_SIZE  # a prefetch may read on
         self._page_table = live(capacity.sequences, table_width, dtype=np.int32)
-        self._scratch = zeros(threads, TILE_ROWS, attention.scratch_width(shape.head_dim))
-        self._integers = zeros(threads, TILE_ROWS, 8, dtype=np.int64)
+        floats, integers = attention.scratch_widths(shape.head_dim)
+        self._scratch = zeros(threads, TILE_ROWS, floats)
+        self._integers = zeros(threads, TILE_ROWS, integers, dtype=np.int32)
         self._spare: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
 
         heads = len(pages), shape.layers, shape.kv_heads
-        blocks = pages.numpy().view(np.uint16).reshape(*heads, -1)
-        keys, values = np.split(blocks, [shape.head_dim * PAGE_SIZE], axis=-1)
-        self._keys = keys.reshape(*heads, shape.head_dim, PAGE_SIZE)
-        self._values = values.reshape(*heads, PAGE_SIZE, -1)
+        blocks = pages.numpy().reshape(*heads, -1)
+        keys, values = np.split(blocks, [storing.key_bytes(shape.head_dim)], axis=-1)
+        self._keys = keys.view(np.int32).reshape(*heads, -1, PAGE_SIZE)
+        self._values = values.view(np.uint16).reshape(*heads, PAGE_SIZE, -1)
 
     def load(self, batch: Batch) -> None:
         """Make `batch` the input of the next replay."""
@@ -77,10 +79,12 @@ class Recorder:
         self._page_table.fill(batch.page_table)
 
     def embed(self, table: Linear) -> Live:
-        width = table.weight.shape[1]
-        out = self._rows(self._tokens, width)
-        arguments = self._tokens, _panels(table), out, self._scratch
-        self.program.add(linear.embed, *arguments, row_ns=4 * width)
+        out = self._rows(self._tokens, table.inputs)
+        arguments, row_ns = (self._tokens, table.weight.numpy(), out), 4 * table.inputs
+        if _is_fixed(table):
+            self.program.add(fixed_point.embed, *arguments, row_ns=row_ns)
+        else:
+            self.program.add(linear.embed, *arguments, self._scratch, row_ns=row_ns)
         return out
 
     def rotation(self, rotary: Rotary) -> Live:
@@ -92,9 +96,14 @@ class Recorder:
 
     def linear(self, x: Live, layer: Linear) -> Live:
         out = self._rows(x, layer.outputs)
+        if _is_fixed(layer):
+            held = self._rows(x, fixed_point.input_words(layer.inputs))
+            floats, x = x, Live(held.array.view(np.int32), x.count)
+            row_ns = layer.inputs / ELEMENTS_PER_NS
+            self.program.add(fixed_point.fix_inputs, floats, x, row_ns=row_ns)
         self.program.add(
             linear.linear,
-            *(x, _panels(layer), _vector(layer.bias), out),
+            *(x, layer.weight.numpy(), _vector(layer.bias), out),
             fixed_ns=layer.weight.nbytes / BYTES_PER_NS,
             row_ns=layer.weight.numel() / PRODUCTS_PER_NS,
         )
@@ -116,7 +125,7 @@ class Recorder:
         self.program.add(
             storing.rotate_store,
             *(qkv, rotation, _vector(query_norm), _vector(key_norm), epsilon),
-            *(self._slots, self._keys[:, layer], self._values[:, layer]),
+            *(self._slots, self._keys[:, layer], self._values[:, layer], self._integers),
             row_ns=qkv.array.shape[1],
         )
         return qkv
@@ -165,8 +174,8 @@ class Recorder:
         return rows
 
 
-def _panels(layer: Linear) -> Array:
-    return layer.weight.view(linear.STORED_AS[layer.weight.dtype]).numpy()
+def _is_fixed(layer: Linear) -> bool:
+    return layer.weight.dtype == torch.int32
 
 
 def _vector(vector: Tensor | None) -> Array:

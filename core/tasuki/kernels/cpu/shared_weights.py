@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tasuki import host
-from tasuki.kernels.cpu.linear import pack, packed_shape
+from tasuki.kernels.cpu.linear import PACKED_AS, pack, packed_shape
 from tasuki.kernels.cpu.tile import PANEL
 from tasuki.kernels.interface import StoredMatrix
 
@@ -19,7 +19,7 @@ CACHE_LINE = 64
 
 
 def packed_bytes(matrix: StoredMatrix) -> int:
-    size = math.prod(packed_shape(matrix.outputs, matrix.inputs)) * matrix.dtype.itemsize
+    size = math.prod(packed_shape(matrix)) * PACKED_AS[matrix.dtype].itemsize
     return size + -size % CACHE_LINE
 
 
@@ -32,9 +32,9 @@ def map_weights(identity: bytes, matrices: Mapping[str, StoredMatrix]) -> dict[s
         os.ftruncate(file, end + 1)
         memory, packed = mmap.mmap(file, end + 1), {}
         for (name, matrix), offset in zip(matrices.items(), offsets, strict=True):
-            shape = packed_shape(matrix.outputs, matrix.inputs)
+            shape = packed_shape(matrix)
             flat = torch.frombuffer(
-                memory, dtype=matrix.dtype, count=math.prod(shape), offset=offset
+                memory, dtype=PACKED_AS[matrix.dtype], count=math.prod(shape), offset=offset
             )
             packed[name] = flat.view(shape)
             if not memory[end]:

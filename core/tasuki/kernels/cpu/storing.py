@@ -1,11 +1,21 @@
 """Writing keys and values to their pages.
 
-Within a page each layer and head has its keys, [head dim, PAGE_SIZE], and then its values,
-[PAGE_SIZE, head dim], in float16. Keys are transposed so that both of attention's products are
-`multiply_tile`.
+Within a page each layer and head has its keys and then its values, laid out so that both of
+attention's products are `multiply_tile`. Keys are [words, PAGE_SIZE], in `fixed_point`'s form for
+weights. Values are [PAGE_SIZE, head dim], in float16.
 """
 
-from tasuki.kernels.cpu.native import Array, Pointer, advance, at, compiled, to_half
+from tasuki.kernels.cpu.fixed_point import WEIGHT_NORM, fix_run, pairs_in
+from tasuki.kernels.cpu.native import (
+    Array,
+    Pointer,
+    advance,
+    at,
+    compiled,
+    floats_at,
+    shorts_at,
+    to_half,
+)
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.rowwise import rms_norm
 from tasuki.kernels.cpu.tile import PAGE_SIZE
@@ -15,6 +25,15 @@ VALUE_ALIGNMENT = 32  # the widest PANEL, so that pages are the same on every pr
 
 def value_width(head_dim: int) -> int:
     return head_dim + -head_dim % VALUE_ALIGNMENT
+
+
+def key_bytes(head_dim: int) -> int:
+    """Of one layer and head, in one page."""
+    return PAGE_SIZE * (pairs_in(head_dim) + 1) * 4
+
+
+def value_bytes(head_dim: int) -> int:
+    return PAGE_SIZE * value_width(head_dim) * 2
 
 
 @compiled
@@ -28,9 +47,11 @@ def rotate_store(
     slots: Array,
     keys: Array,
     values: Array,
+    scratch: Array,
 ) -> None:
     """Queries are rotated where they lie. The norms may be empty."""
-    kv_heads, dim = keys.shape[1], keys.shape[2]
+    kv_heads, dim = keys.shape[1], rotation.shape[1]
+    words = at(scratch, part.thread)
     heads = qkv.shape[1] // dim - 2 * kv_heads
     for row in share(part, len(qkv)):
         for head in range(heads + kv_heads):
@@ -42,8 +63,9 @@ def rotate_store(
         for head in range(kv_heads):
             key, stored_key = at(qkv, row, (heads + head) * dim), at(keys, page, head, 0, offset)
             value, stored_value = advance(key, kv_heads * dim), at(values, page, head, offset)
-            for i in range(dim):
-                stored_key[i * PAGE_SIZE] = to_half(key[i])
+            floats_at(words)[dim // 2] = fix_run(key, dim, WEIGHT_NORM, shorts_at(words))
+            for i in range(dim // 2 + 1):
+                stored_key[i * PAGE_SIZE] = words[i]
             for i in range(dim):
                 stored_value[i] = to_half(value[i])
 

@@ -13,7 +13,8 @@ from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
-from tasuki.kernels.cpu.native import F16, F32, I8, I32, I64, call, emit_prefetch, intrinsic
+from tasuki.kernels.cpu.fixed_point import BLOCK
+from tasuki.kernels.cpu.native import F16, F32, I8, I16, I32, I64, call, emit_prefetch, intrinsic
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _WIDE = "+avx512f" in _FEATURES
@@ -21,10 +22,9 @@ _WIDE = "+avx512f" in _FEATURES
 LANES = 16 if _WIDE else 8
 PANEL = 2 * LANES  # a tile's columns
 TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
-
 PAGE_SIZE = 16  # rows, or tokens
 
-VECTOR = ir.VectorType(F32, LANES)
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
 @intrinsic
@@ -32,13 +32,16 @@ def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead
     """out[rows, PANEL] = a[rows, depth] @ b[depth, PANEL].
 
     `a` and `out` are (pointer, bytes a row), in float32. `b` is (left half, right half, bytes a
-    row), in float32, float16 (as uint16), or pairs of bfloat16 (as uint32, holding both halves).
-    If its rows are in pages, then a page table and the bytes a page follow, and the halves are
-    those of page 0. `ahead` is another such `b` to prefetch meanwhile.
+    row), in float32 or float16 (as uint16). If its rows are in pages, then a page table and the
+    bytes a page follow, and the halves are those of page 0. `ahead` is another such `b` to prefetch
+    meanwhile.
+
+    If `b` is int32, then it and `a` are in `fixed_point`'s form, and `depth` counts its words.
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        tile = _Tile(builder, b[0].dtype, values[1:])
+        kind = _FixedTile if b[0].dtype == types.int32 else _Tile
+        tile = kind(builder, b[0].dtype.bitwidth, values[1:])
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
@@ -53,90 +56,120 @@ def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead
 
 
 class _Tile:
-    """Writes the loop for one height of tile."""
+    """Writes the loop for one height of tile. Lists of sums have each row's two halves in turn."""
 
-    def __init__(self, builder: Any, b_type: Any, operands: list[Any]) -> None:
+    def __init__(self, builder: Any, bits: int, operands: list[Any]) -> None:
         self._builder = builder
-        self._b_type = b_type
+        self._bits = bits
         self._depth, *matrices = operands
         self._a, self._b, self._out, self._ahead = (
-            cgutils.unpack_tuple(builder, x) for x in matrices
+            cgutils.unpack_tuple(builder, matrix) for matrix in matrices
         )
-        self._paged = len(self._b) > 3
 
     def emit(self, height: int) -> None:
-        builder = self._builder
-        a_rows = [self._row(self._a, I64(row), F32) for row in range(height)]
-        out_rows = [self._row(self._out, I64(row), VECTOR) for row in range(height)]
-        outs = [builder.gep(row, [I64(half)]) for row in out_rows for half in (0, 1)]
-        sums = [cgutils.alloca_once_value(builder, VECTOR(None)) for _ in outs]
+        a_rows = [self._row(self._a, I64(row)) for row in range(height)]
+        for index, total in enumerate(self._multiply(a_rows)):
+            out_row = self._row(self._out, I64(index // 2))
+            self._builder.store(total, self._element(out_row, FLOATS, I64(index % 2)), align=4)
+
+    def _multiply(self, a_rows: list[Any]) -> list[Any]:
+        builder, sums = self._builder, self._zeros(FLOATS, a_rows)
         with self._rows_of_b() as (k, b, ahead):
-            # A row in a page is one cache line, as is a row of pairs.
-            for half in ahead[: 1 if self._paged or self._b_type == types.uint32 else 2]:
-                emit_prefetch(builder, half)
-            halves = self._widen(*b)
-            for row, a_row in enumerate(a_rows):
-                factor = self._splat(builder.load(builder.gep(a_row, [k])))
-                for half, total in zip(halves, sums[2 * row : 2 * row + 2], strict=True):
-                    operands = factor, half, builder.load(total)
-                    builder.store(
-                        call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, *operands), total
-                    )
-        for total, out in zip(sums, outs, strict=True):
-            builder.store(builder.load(total), out, align=4)
+            halves = self._load(b, ahead, ir.VectorType(F16 if self._bits == 16 else F32, LANES))
+            widened = [builder.fpext(half, FLOATS) for half in halves]
+            for index, total in enumerate(sums):
+                factor = self._splat(a_rows[index // 2], FLOATS, k)
+                self._add_product(total, factor, widened[index % 2])
+        return list(map(builder.load, sums))
 
     @contextmanager
     def _rows_of_b(self) -> Iterator[tuple[Any, list[Any], list[Any]]]:
         """The loop over the depth: its index, and that row's halves in `b` and `ahead`."""
-        builder = self._builder
-
-        def halves(matrix: list[Any], row: Any) -> list[Any]:
-            return [self._row([half, matrix[2]], row, I8) for half in matrix[:2]]
-
-        def in_page(matrix: list[Any], index: Any) -> list[Any]:
-            *starts, stride, table, page_bytes = matrix
-            page = builder.sext(builder.load(builder.gep(table, [index])), I64)
-            return [*halves([*starts, page_bytes], page), stride]
-
-        if not self._paged:
-            with _rolled_loop(builder, self._depth) as k:
-                yield k, halves(self._b, k), halves(self._ahead, k)
+        if len(self._b) == 3:
+            with _rolled_loop(self._builder, self._depth) as k:
+                yield k, self._halves(self._b, k), self._halves(self._ahead, k)
             return
-        pages = builder.udiv(builder.add(self._depth, I64(PAGE_SIZE - 1)), I64(PAGE_SIZE))
-        with _rolled_loop(builder, pages) as index:
-            b, ahead = in_page(self._b, index), in_page(self._ahead, index)
-            first = builder.mul(index, I64(PAGE_SIZE))
-            rows = call(
-                builder, "llvm.smin.i64", I64, builder.sub(self._depth, first), I64(PAGE_SIZE)
-            )
-            with _rolled_loop(builder, rows) as row:
-                yield builder.add(first, row), halves(b, row), halves(ahead, row)
+        with self._runs(self._depth, PAGE_SIZE) as (index, first, rows):
+            b, ahead = self._page(self._b, index), self._page(self._ahead, index)
+            with _rolled_loop(self._builder, rows) as row:
+                yield self._builder.add(first, row), self._halves(b, row), self._halves(ahead, row)
 
-    def _widen(self, left: Any, right: Any) -> list[Any]:
+    @contextmanager
+    def _runs(self, count: Any, size: int) -> Iterator[tuple[Any, Any, Any]]:
+        """A loop over `count` in runs of `size`: each one's index, start and length."""
         builder = self._builder
+        with _rolled_loop(
+            builder, builder.udiv(builder.add(count, I64(size - 1)), I64(size))
+        ) as index:
+            first = builder.mul(index, I64(size))
+            yield (
+                index,
+                first,
+                call(builder, "llvm.smin.i64", I64, builder.sub(count, first), I64(size)),
+            )
 
-        def load(half: Any, element: Any) -> Any:
-            vector = ir.VectorType(element, LANES)
-            return builder.load(builder.bitcast(half, vector.as_pointer()), align=2)
+    def _page(self, matrix: list[Any], index: Any) -> list[Any]:
+        *starts, stride, table, page_bytes = matrix
+        page = self._builder.sext(self._builder.load(self._element(table, I32, index)), I64)
+        return [*self._halves([*starts, page_bytes], page), stride]
 
-        if self._b_type == types.uint32:
-            # A bfloat16 is the top of a float32, so a shift and a mask widen both exactly.
-            pairs = load(left, I32)
-            low = builder.shl(pairs, pairs.type([16] * LANES))
-            high = builder.and_(pairs, pairs.type([-(1 << 16)] * LANES))
-            return [builder.bitcast(half, VECTOR) for half in (low, high)]
-        if self._b_type == types.uint16:
-            return [builder.fpext(load(half, F16), VECTOR) for half in (left, right)]
-        return [load(half, F32) for half in (left, right)]
+    def _halves(self, matrix: list[Any], row: Any) -> list[Any]:
+        return [self._row([half, matrix[2]], row) for half in matrix[:2]]
 
-    def _row(self, matrix: list[Any], row: Any, element: Any) -> Any:
-        builder, (pointer, stride) = self._builder, matrix
-        start = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [builder.mul(row, stride)])
-        return builder.bitcast(start, element.as_pointer())
+    def _load(self, halves: list[Any], ahead: list[Any], vector: Any) -> list[Any]:
+        for half in ahead[: 1 if len(self._b) > 3 else 2]:  # a row in a page is one cache line
+            emit_prefetch(self._builder, half)
+        return [self._builder.load(self._element(half, vector, I64(0)), align=2) for half in halves]
 
-    def _splat(self, scalar: Any) -> Any:
-        first = self._builder.insert_element(VECTOR(ir.Undefined), scalar, I32(0))
-        return self._builder.shuffle_vector(first, first, ir.VectorType(I32, LANES)(None))
+    def _zeros(self, vector: Any, a_rows: list[Any]) -> list[Any]:
+        return [cgutils.alloca_once_value(self._builder, vector(None)) for _ in 2 * a_rows]
+
+    def _add_product(self, total: Any, a: Any, b: Any) -> None:
+        builder, name = self._builder, f"llvm.fmuladd.v{LANES}f32"
+        builder.store(call(builder, name, FLOATS, a, b, builder.load(total)), total)
+
+    def _row(self, matrix: list[Any], row: Any) -> Any:
+        pointer, stride = matrix
+        return self._element(pointer, I8, self._builder.mul(row, stride))
+
+    def _element(self, pointer: Any, kind: Any, index: Any) -> Any:
+        return self._builder.gep(self._builder.bitcast(pointer, kind.as_pointer()), [index])
+
+    def _splat(self, row: Any, vector: Any, index: Any) -> Any:
+        scalar = self._builder.load(self._element(row, vector.element, index))
+        first = self._builder.insert_element(vector(ir.Undefined), scalar, I32(0))
+        return self._builder.shuffle_vector(first, first, WORDS(None))
+
+
+class _FixedTile(_Tile):
+    def _multiply(self, a_rows: list[Any]) -> list[Any]:
+        builder, sums = self._builder, self._zeros(FLOATS, a_rows)
+        pairs = builder.sub(self._depth, I64(1))
+        with self._runs(pairs, BLOCK // 2) as (block, first, count):
+            exact = self._zeros(WORDS, a_rows)
+            with _rolled_loop(builder, count) as step:
+                k = builder.add(first, step)
+                halves = self._load(self._halves(self._b, k), self._halves(self._ahead, k), WORDS)
+                for index, total in enumerate(exact):
+                    products = self._dots(
+                        self._splat(a_rows[index // 2], WORDS, k), halves[index % 2]
+                    )
+                    builder.store(builder.add(builder.load(total), products), total)
+            for index, total in enumerate(sums):
+                scale = self._splat(a_rows[index // 2], FLOATS, builder.add(pairs, block))
+                self._add_product(total, scale, builder.sitofp(builder.load(exact[index]), FLOATS))
+        scales = self._load(self._halves(self._b, pairs), [], FLOATS)
+        return [builder.fmul(builder.load(x), scales[index % 2]) for index, x in enumerate(sums)]
+
+    def _dots(self, a: Any, b: Any) -> Any:
+        """Of each word's pair, in the form that LLVM makes one instruction of."""
+        builder, shorts = self._builder, ir.VectorType(I16, 2 * LANES)
+        wide = (
+            builder.sext(builder.bitcast(x, shorts), ir.VectorType(I32, 2 * LANES)) for x in (a, b)
+        )
+        products = builder.mul(*wide)
+        lanes = (WORDS(list(range(odd, 2 * LANES, 2))) for odd in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, each) for each in lanes))
 
 
 @contextmanager
