@@ -1,5 +1,6 @@
 """Runs workloads on servers, one server at a time and in turn, so that drift falls on all alike."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
@@ -102,6 +103,8 @@ class Bench:
             misses += sweep and bool(miss(reply, self._method.objective))
             return misses <= allowed
 
+        if self._begun or self._results.trials:
+            await asyncio.sleep(self._method.pause_s)
         runner = Runner(target, self._maker.prose.spelling, go_on)
         # Later on a failure is a finding. At the start it is more likely a mistake in the options.
         failure = await runner.prime(round)

@@ -57,6 +57,7 @@ def method(
         float, _load("Seconds of arrivals, if not --requests.")
     ] = Method.duration_s,
     rounds: Annotated[int | None, _load("Times that each server has its turn.", min=1)] = None,
+    pause: Annotated[float, _load("Seconds between rounds.", min=0, max=3600)] = Method.pause_s,
     seed: Annotated[int | None, _load("Repeats an earlier run.", show_default="random")] = None,
     slo_ttft: Annotated[float, _objective("ms to the first token.")] = Objective.ttft_ms,
     slo_ttft_per_token: Annotated[
@@ -85,7 +86,8 @@ def method(
         gap_ms=_positive("--slo-gap", slo_gap),
     )
     seed = secrets.randbelow(10**9) if seed is None else seed
-    return Method(seed, tuple(dict.fromkeys(loads)), sweep, requests, duration, rounds, objective)
+    distinct = tuple(dict.fromkeys(loads))
+    return Method(seed, distinct, sweep, requests, duration, rounds, objective, pause)
 
 
 def asking(

@@ -64,6 +64,7 @@ class Method:
     duration_s: float = 30.0
     rounds: int | None = None
     objective: Objective = Objective()
+    pause_s: float = 1.5  # some servers spin for a second after their last answer
 
 
 @dataclass(frozen=True)

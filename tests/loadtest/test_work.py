@@ -96,6 +96,7 @@ TABLES = {
     "tabs": lambda text: text.replace(",", "\t"),
     "spaces": lambda text: text.replace(",", " , ").replace("tT", "t T"),
     "quotes": lambda text: "\n".join('"' + x.replace(",", '","') + '"' for x in text.splitlines()),
+    "exponents": lambda text: text.replace("1313", "1.313E+03").replace("374", "374.0"),
     "a title": lambda text: "Requests, November\n\n" + text,
     "backwards": lambda text: "\n".join(text.splitlines()[i] for i in (0, 2, 1)),
 }

@@ -69,7 +69,7 @@ class Mock:
 
 
 async def measure(*urls, work=None, asking=None, **method):
-    results = Results(Method(**{"seed": 1} | method))
+    results = Results(Method(**{"seed": 1, "pause_s": 0} | method))
     choice = WorkChoice(**{"tokenizer": "bytes"} | (work or {"lengths": (40, 5)}))
     await bench(urls, choice, asking or Asking(), results, Progress(disable=True))
     return results

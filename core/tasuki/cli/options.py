@@ -167,7 +167,7 @@ def engine(
     max_num_batched_tokens: Annotated[
         int | None,
         _workers(
-            "Prompt tokens in a step.", min=1, max=65536, show_default="192, or 4096 on a GPU"
+            "Prompt tokens in a step.", min=1, max=65536, show_default="256, or 4096 on a GPU"
         ),
     ] = None,
     split: Annotated[

@@ -35,7 +35,7 @@ class StepSizes(NamedTuple):
 
 
 # A step has enough prompt tokens to use the hardware fully, and no more, so that others can cut in.
-HOST_STEPS = StepSizes(sequences=64, prompt_tokens=192, smallest_chunk=16)
+HOST_STEPS = StepSizes(sequences=64, prompt_tokens=256, smallest_chunk=16)
 GPU_STEPS = StepSizes(sequences=256, prompt_tokens=4096, smallest_chunk=256)
 
 

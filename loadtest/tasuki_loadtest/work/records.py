@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,12 +40,13 @@ class Record:
     def length(self, name: str) -> int:
         """1,313 and 1.313 are refused: each is a fraction in some countries."""
         value = self.require(name)
-        whole = re.fullmatch(r"\+?([0-9]{1,8})(?:[.,]00?)?", str(value))
-        if not whole or int(whole[1]) > LONGEST_LENGTH:
+        clear = re.fullmatch(r"\+?(\d+([.,]00?)?|\d([.,]\d+)?[eE]\+?\d+)", str(value))
+        number = float(clear[0].replace(",", ".")) if clear else math.nan
+        if not (number.is_integer() and number <= LONGEST_LENGTH):
             raise self.fault(
                 f"{name} is {value!r:.40}, but must be a whole number up to {LONGEST_LENGTH}"
             )
-        return int(whole[1])
+        return int(number)
 
 
 def read_lines(path: Path) -> list[str]:

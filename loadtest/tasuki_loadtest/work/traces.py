@@ -54,7 +54,9 @@ def _mooncake(record: Record) -> Entry:
         milliseconds = float(stamp)
     if not math.isfinite(milliseconds):
         raise record.fault(f"timestamp is {stamp!r:.40}, but must be a number of milliseconds")
-    if not (isinstance(blocks, list) and all(isinstance(each, int | str) for each in blocks)):
+    if not (
+        isinstance(blocks, list) and all(isinstance(each, int | float | str) for each in blocks)
+    ):
         raise record.fault("hash_ids must be a list of ids")
     lengths = record.length("input_length"), record.length("output_length")
     return Entry(milliseconds / 1000, *lengths, tuple(blocks))
