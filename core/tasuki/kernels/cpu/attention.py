@@ -68,17 +68,20 @@ def attend(
     scratch: Array,
     integers: Array,
 ) -> None:
-    """Each job is done for each KV head, and these items are dealt to the parts in turn.
+    """Each job is done for each KV head. A part keeps to few heads, whose pages stay in its cache.
 
     Pages are scattered, so the processor cannot guess which comes next. While one span is read, the
     one to follow is fetched.
     """
     kv_heads, dim, rows = keys.shape[1], 2 * (keys.shape[2] - 1), integers[part.thread]
-    group, items, fetched = partials.shape[1] // kv_heads, len(jobs) * kv_heads, 0
-    for item in range(part.number, items, part.of):
-        job, head = at(jobs, item // kv_heads), item % kv_heads
-        later = item + part.of if item + part.of < items else item
-        following = _span(page_table, at(jobs, later // kv_heads), later % kv_heads, 0)
+    group, items, fetched = partials.shape[1] // kv_heads, share(part, kv_heads * len(jobs)), 0
+    for item in items:
+        job, head, later = (
+            at(jobs, item % len(jobs)),
+            item // len(jobs),
+            min(item + 1, items.stop - 1),
+        )
+        following = _span(page_table, at(jobs, later % len(jobs)), later // len(jobs), 0)
         _fetch(keys, _span(page_table, job, head, 0), fetched)
         # Row `top + r` is an entry and one of the `group` query heads that share this KV head.
         for top in range(job[FIRST] * group, job[LAST] * group, TILE_ROWS):

@@ -10,8 +10,8 @@ from tasuki.kernels import noise
 from tasuki.kernels.cpu import sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.headroom import Headroom
-from tasuki.kernels.cpu.program import Live, Program
-from tasuki.kernels.cpu.recorder import Recorder, zeros
+from tasuki.kernels.cpu.program import Live, Program, zeros
+from tasuki.kernels.cpu.recorder import Recorder
 from tasuki.kernels.cpu.team import Team
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import (

@@ -12,6 +12,9 @@ from tasuki.kernels.interface import StoredMatrix
 # How each type of weight is kept. numba has no 16-bit floats, and sees those as integers.
 PACKED_AS = {torch.bfloat16: torch.int32, torch.float16: torch.uint16, torch.float32: torch.float32}
 PREFETCH_BYTES = 3072
+# With this many rows for each thread, it is quicker for each to read every weight than for rows to
+# pass between cores.
+BAND_ROWS = 48
 PANELS_AT_A_TIME = 4  # of packing, so that its working copies stay in the cache
 
 
@@ -37,13 +40,15 @@ def pack(weight: Tensor, panels: Tensor) -> None:
 @compiled
 def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None:
     """out = x @ weight.T + bias. `out` has room for whole panels, and `bias` may be empty."""
-    rows, depth = len(x), panels.shape[1]
-    tiles = -(-rows // TILE_ROWS)
-    step = panels.strides[1]
-    for panel in share(part, len(panels)):
+    depth, step = panels.shape[1], panels.strides[1]
+    bands = max(min(part.threads, len(x) // BAND_ROWS), 1)
+    for item in share(part, bands * len(panels)):
+        band, panel = divmod(item, len(panels))
+        first, last = len(x) * band // bands, len(x) * (band + 1) // bands
+        rows, tiles = last - first, -((first - last) // TILE_ROWS)
         weights = at(panels, panel), at(panels, panel, 0, LANES), step
         for tile in range(tiles):
-            top, bottom = rows * tile // tiles, rows * (tile + 1) // tiles
+            top, bottom = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
             if tiles == 1:
                 coming, pace = at(panels, panel, PREFETCH_BYTES // step), step
             else:  # the tiles fetch the next panel between them, so that memory is never idle
@@ -53,7 +58,7 @@ def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None
             outputs = at(out, top, panel * PANEL), out.strides[0]
             multiply_tile(bottom - top, depth, inputs, weights, outputs, ahead)
         biases = at(bias, panel * PANEL)
-        for row in range(rows if len(bias) else 0):
+        for row in range(first, last if len(bias) else 0):
             sums = at(out, row, panel * PANEL)
             for column in range(min(PANEL, len(bias) - panel * PANEL)):
                 sums[column] += biases[column]

@@ -7,6 +7,7 @@ number of rows is read at replay, so one recording serves every batch.
 
 import functools
 import hashlib
+import mmap
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from tasuki.kernels.cpu.native import I64, OPTIONS, WORD, Array, compiled, emitt
 
 # The words of a call. Its arguments follow them.
 ENTRY, NEXT_CALL, ROW_COUNT, FIXED_NS, ROW_NS, ARGUMENTS = range(6)
+MAP_NORESERVE = 0x4000  # which Python names only from 3.13
 
 
 class Part(NamedTuple):
@@ -32,11 +34,22 @@ class Part(NamedTuple):
     number: int
     of: int
     thread: int
+    threads: int  # each of which will probably do an equal run of the parts
+
+
+PART_WORDS = [types.int64] * len(Part._fields)
 
 
 @compiled
 def share(part: Part, items: int) -> range:
     return range(items * part.number // part.of, items * (part.number + 1) // part.of)
+
+
+def zeros(*shape: int, dtype: Any = np.float32) -> Array:
+    """Aligned to a cache line, and costing no memory until it is used."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,9 +105,9 @@ class Program:
         return [array.ctypes.data, count.ctypes.data, *array.shape[1:], *array.strides]
 
 
-@emitted(types.void, WORD, types.int64, types.int64, types.int64)
+@emitted(types.void, WORD, *PART_WORDS)
 def run_part(builder: Any, call: Any, *part: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [call.type, I64, I64, I64])
+    signature = ir.FunctionType(ir.VoidType(), [call.type, *(I64 for _ in part)])
     entry = builder.inttoptr(builder.load(builder.gep(call, [I64(ENTRY)])), signature.as_pointer())
     builder.call(entry, [builder.gep(call, [I64(ARGUMENTS)]), *part])
 
@@ -128,15 +141,15 @@ _kernel: Any = None
 _decode: Any = None
 
 
-def _enter(words: Any, number: int, of: int, thread: int) -> None:
-    _kernel(Part(number, of, thread), *_decode(words))
+def _enter(words: Any, number: int, of: int, thread: int, threads: int) -> None:
+    _kernel(Part(number, of, thread, threads), *_decode(words))
 
 
 @functools.cache
 def _entry_point(kernel: Any, parameters: tuple[Any, ...]) -> Any:
     variant = f"{kernel.__module__}.{kernel.__name__}{parameters}"
     enter = cacheable(_enter, variant, _kernel=kernel, _decode=_decoder(parameters))
-    signature = types.void(WORD, types.int64, types.int64, types.int64)
+    signature = types.void(WORD, *PART_WORDS)
     return numba.cfunc(signature, cache=True, **OPTIONS)(enter)
 
 

@@ -1,6 +1,5 @@
 """The decoder's operations, recorded as a program over fixed buffers."""
 
-import mmap
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tasuki.kernels.cpu import attention, fixed_point, linear, rowwise, spans, storing
 from tasuki.kernels.cpu.native import Array
-from tasuki.kernels.cpu.program import Live, Program
+from tasuki.kernels.cpu.program import Live, Program, zeros
 from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
 from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, Norm, Rotary
 
@@ -22,14 +21,6 @@ ELEMENTS_PER_NS = 2
 ATTENTION_ROW_NS = 50_000
 
 FLOATS_IN_CACHE_LINE = 16
-MAP_NORESERVE = 0x4000  # which Python names only from 3.13
-
-
-def zeros(*shape: int, dtype: Any = np.float32) -> Array:
-    """Aligned to a cache line, and costing no memory until it is used."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
-    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def live(*shape: int, dtype: Any) -> Live:

@@ -43,7 +43,7 @@ def divide(batch: Batch) -> Division:
 
     jobs, entries = _stream_jobs(batch, streams, counts[rows], partials)
     if len(streams) < len(sizes):
-        # They come first, being the longest, and every row is an entry so that none is renumbered.
+        # Every row is an entry, so that those of prompts need no numbers of their own.
         every = np.stack((np.arange(len(counts)), partials[:-1]), axis=1)
         jobs[:, :SEQUENCE] += len(every)
         jobs = np.concatenate((_prompt_jobs(batch, np.flatnonzero(sizes > 1)), jobs))

@@ -3,6 +3,8 @@
 A call is divided into parts, which any thread may take, and whoever finishes the last part opens
 the next call. Nobody waits for a thread that holds no part, as they would at a barrier. So helpers
 can leave and join in the middle of a step, when the cores are lent or taken back.
+
+Each thread first takes its own run of parts, so that it finds its rows in its own cache.
 """
 
 import os
@@ -36,10 +38,12 @@ from tasuki.kernels.cpu.program import (
     Program,
     cacheable,
     run_part,
+    zeros,
 )
 
 # The team's shared words. UNCLAIMED counts the open call's free parts, or is FINISHED.
-UNCLAIMED, UNFINISHED, CALL, PARTS = range(4)
+# From TAKEN on, there is a count for each run.
+UNCLAIMED, UNFINISHED, CALL, PARTS, RUNS, TAKEN = range(6)
 FINISHED = -1
 # The columns of the helpers' table, in which row 0 stands for the leader.
 AWAKE, WAKE_PIPE = range(2)
@@ -54,7 +58,8 @@ class Team:
 
     def __init__(self, board: CoreBoard) -> None:
         self._board = board
-        state = np.array([FINISHED, 0, 0, 0], np.int64)
+        state = zeros(TAKEN + board.cores, dtype=np.int64)
+        state[UNCLAIMED] = FINISHED
         helpers = np.zeros((board.cores, 2), np.int64)
         self._shared = state, helpers, board.states, board.seat
         self._lead = _entry(_lead, (0, *self._shared))
@@ -116,13 +121,25 @@ def _take_part(state: Array, thread: int, threads: int) -> bool:
             return False
         if unclaimed and compare_and_swap(at(state, UNCLAIMED), unclaimed, unclaimed - 1):
             # The call cannot change while we hold one of its parts.
-            call, parts = words_at(state[CALL]), state[PARTS]
-            run_part(call, parts - unclaimed, parts, thread)
+            call = words_at(state[CALL])
+            run_part(call, _choose_part(state, thread), state[PARTS], thread, state[RUNS])
             if atomic_add(at(state, UNFINISHED), -1) == 1:
                 _open(state, call[NEXT_CALL], threads)
             return True
     yield_core()
     return True
+
+
+@compiled
+def _choose_part(state: Array, thread: int) -> int:
+    """The caller has claimed one, so some run has it."""
+    parts, runs = state[PARTS], state[RUNS]
+    run = thread % runs
+    while True:
+        part: int = parts * run // runs + atomic_add(at(state, TAKEN + run), 1)
+        if part < parts * (run + 1) // runs:
+            return part
+        run = (run + 1) % runs
 
 
 @compiled
@@ -136,6 +153,9 @@ def _open(state: Array, address: int, threads: int) -> None:
             rounds = 1 + cost // (threads * LONGEST_PART_NS)
             parts = max(1, min(threads * rounds, cost // SMALLEST_SHARED_NS))
             state[CALL], state[PARTS], state[UNFINISHED] = address, parts, parts
+            state[RUNS] = threads
+            for run in range(threads):
+                state[TAKEN + run] = 0
             atomic_store(at(state, UNCLAIMED), parts)
             return
         address = call[NEXT_CALL]
