@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from tasuki.kernels.cpu.fixed_point import fix_input, input_words
+from tasuki.kernels.cpu.fixed_point import LARGEST, TINY, fix_input, input_words
 from tasuki.kernels.cpu.native import (
     LOG2_E,
     Array,
@@ -19,8 +19,12 @@ from tasuki.kernels.cpu.native import (
     at,
     compiled,
     exp2,
+    floats_at,
     larger,
     prefetch,
+    rough_exp2,
+    shorts_at,
+    to_short,
 )
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.spans import END, FIRST, LAST, PARTIAL, SEQUENCE, SPAN, START, TOKEN
@@ -31,10 +35,12 @@ WORDS_IN_CACHE_LINE = 16
 WHOLE_VECTORS = 64  # floats: a loop over a multiple of these has no slow tail
 
 BEST, TOTAL, SUMS = 0, 1, 16  # of a partial result
-# For each row of its tile a thread has scores and a partial result, and as integers, the positions
-# that the row can see, the number of its result, and its query.
+# For each row of its tile a thread has scores and a partial result, and one more row has values'
+# scales. As integers it has the weights, the positions that the row can see, the number of its
+# result, and its query.
 SCORES, RESULT = 0, SPAN
-VISIBLE, PLACE, QUERY = range(3)
+WEIGHTS, VISIBLE, PLACE, QUERY = 0, *range(SPAN // 2 + 1, SPAN // 2 + 4)
+WEIGHT_TOTAL = LARGEST - SPAN  # so that no sum overflows, however the weights are rounded
 
 
 def partial_width(head_dim: int) -> int:
@@ -43,7 +49,8 @@ def partial_width(head_dim: int) -> int:
 
 def scratch_widths(head_dim: int) -> tuple[int, int]:
     """Of floats, and of integers."""
-    return RESULT + partial_width(head_dim), QUERY + input_words(head_dim)
+    integers = QUERY + input_words(head_dim)
+    return RESULT + partial_width(head_dim), integers + -integers % WORDS_IN_CACHE_LINE
 
 
 class Span(NamedTuple):
@@ -68,20 +75,18 @@ def attend(
     scratch: Array,
     integers: Array,
 ) -> None:
-    """Each job is done for each KV head. A part keeps to few heads, whose pages stay in its cache.
+    """Each job is done for each KV head.
 
     Pages are scattered, so the processor cannot guess which comes next. While one span is read, the
     one to follow is fetched.
     """
-    kv_heads, dim, rows = keys.shape[1], 2 * (keys.shape[2] - 1), integers[part.thread]
+    kv_heads, dim, rows = keys.shape[1], 2 * (keys.shape[2] - 2), integers[part.thread]
     group, items, fetched = partials.shape[1] // kv_heads, share(part, kv_heads * len(jobs)), 0
+    scales = at(scratch, part.thread, TILE_ROWS)
     for item in items:
-        job, head, later = (
-            at(jobs, item % len(jobs)),
-            item // len(jobs),
-            min(item + 1, items.stop - 1),
-        )
-        following = _span(page_table, at(jobs, later % len(jobs)), later // len(jobs), 0)
+        job, head = at(jobs, item // kv_heads), item % kv_heads
+        later = min(item + 1, items.stop - 1)
+        following = _span(page_table, at(jobs, later // kv_heads), later % kv_heads, 0)
         _fetch(keys, _span(page_table, job, head, 0), fetched)
         # Row `top + r` is an entry and one of the `group` query heads that share this KV head.
         for top in range(job[FIRST] * group, job[LAST] * group, TILE_ROWS):
@@ -97,9 +102,10 @@ def attend(
                 if job[START] + done + SPAN < job[END]:
                     ahead = _span(page_table, job, head, done + SPAN)
                 _score(tile, rows, keys, span, ahead)
+                _gather_scales(keys, span, ahead, scales)
                 for r in range(len(tile)):
-                    _soften(at(tile, r), rows[r, VISIBLE] - done, span.length)
-                _mix(tile, values, span, ahead)
+                    _soften(at(tile, r), scales, rows[r, VISIBLE] - done, span.length, at(rows, r))
+                _mix(tile, rows, values, span, ahead)
                 for r in range(len(tile)):
                     whole = at(partials, 0, rows[r, PLACE])
                     _fold(whole, at(tile, r, RESULT), dim, done == 0)
@@ -133,7 +139,7 @@ def _score(tile: Array, rows: Array, keys: Array, span: Span, ahead: Span) -> No
     for position in range(0, span.length, PANEL):
         panel, coming = _key_panel(keys, span, position), _key_panel(keys, ahead, position)
         scores = at(tile, 0, SCORES + position), tile.strides[0]
-        multiply_tile(len(tile), keys.shape[2], queries, panel, scores, coming)
+        multiply_tile(len(tile), keys.shape[2] - 1, queries, panel, scores, coming)
 
 
 @compiled
@@ -148,31 +154,49 @@ def _key_panel(keys: Array, span: Span, position: int) -> tuple[Pointer, Pointer
 
 
 @compiled
-def _soften(row: Pointer, visible: int, length: int) -> None:
+def _gather_scales(keys: Array, span: Span, ahead: Span, scales: Pointer) -> None:
+    """Those past the last token are another request's, and may be NaN."""
+    for start in range(0, span.length, PAGE_SIZE):
+        coming = ahead.pages[start // PAGE_SIZE]
+        for row in (keys.shape[2] - 2, keys.shape[2] - 1):
+            prefetch(at(keys, coming, ahead.head, row))
+        stored = floats_at(at(keys, span.pages[start // PAGE_SIZE], span.head, keys.shape[2] - 1))
+        for i in range(PAGE_SIZE):
+            scales[start + i] = stored[i]
+    for i in range(span.length, span.length + -span.length % WHOLE_VECTORS):
+        scales[i] = 0
+
+
+@compiled
+def _soften(row: Pointer, scales: Pointer, visible: int, length: int, words: Pointer) -> None:
     """Turn a span's scores into weights, by sums that depend only on how many are visible."""
     visible = min(max(visible, 0), SPAN)
     count = visible + -visible % WHOLE_VECTORS
     for i in range(visible, count):
         row[SCORES + i] = -np.inf
-    best, total = float32(-np.inf), float32(0)
+    best, total, scaled_total = float32(-np.inf), float32(0), float32(TINY)
     for i in range(count):
         best = larger(best, row[SCORES + i])
     for i in range(count):
-        row[SCORES + i] = exp2(row[SCORES + i] - best)
-        total += row[SCORES + i]
-    for i in range(count, length):
-        row[SCORES + i] = 0
+        weight = rough_exp2(row[SCORES + i] - best)
+        row[SCORES + i] = scaled = weight * scales[i]
+        total, scaled_total = total + weight, scaled_total + scaled
+    shorts, inverse = shorts_at(words), float32(WEIGHT_TOTAL) / scaled_total
+    for i in range(count):
+        shorts[i] = to_short(row[SCORES + i] * inverse)
+    for i in range(count, length + length % 2):
+        shorts[i] = 0
+    floats_at(words)[(length + 1) // 2] = scaled_total * float32(1 / WEIGHT_TOTAL)
     row[RESULT + BEST], row[RESULT + TOTAL] = best, total
 
 
 @compiled
-def _mix(tile: Array, values: Array, span: Span, ahead: Span) -> None:
-    weights = at(tile, 0, SCORES), tile.strides[0]
+def _mix(tile: Array, rows: Array, values: Array, span: Span, ahead: Span) -> None:
+    weights = at(rows, 0, WEIGHTS), rows.strides[0]
     for column in range(0, values.shape[3], PANEL):
         panel, coming = _value_panel(values, span, column), _value_panel(values, ahead, column)
         sums = at(tile, 0, RESULT + SUMS + column), tile.strides[0]
-        # Stop at the last token: the rest of its page is another request's, and may be NaN.
-        multiply_tile(len(tile), span.length, weights, panel, sums, coming)
+        multiply_tile(len(tile), (span.length + 1) // 2, weights, panel, sums, coming)
 
 
 @compiled

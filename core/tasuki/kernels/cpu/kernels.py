@@ -32,7 +32,7 @@ class CpuKernels:
     device = torch.device("cpu")
     description = "numba"
     page_size = PAGE_SIZE
-    page_format = f"keys-transposed/{PAGE_SIZE}/int16-float16"
+    page_format = f"keys-transposed/{PAGE_SIZE}/int16"
 
     def __init__(self, shape: AttentionShape, board: CoreBoard, weights_id: bytes) -> None:
         self._shape = shape

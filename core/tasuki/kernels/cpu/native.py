@@ -1,4 +1,4 @@
-"""What numba lacks: pointers, atomics, half floats and an exponential that vectorizes.
+"""What numba lacks: pointers, atomics and an exponential that vectorizes.
 
 Everything is generic LLVM IR, so none of it is tied to one processor.
 """
@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -21,7 +23,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
-LARGEST_HALF = 65504.0
 LOG2_E = math.log2(math.e)
 
 # Sums may be reordered, so that loops vectorize. Infinities and NaNs keep their meaning.
@@ -113,31 +114,38 @@ def larger(builder: Any, a: Any, b: Any) -> Any:
     return call(builder, "llvm.maxnum.f32", F32, a, b, fastmath=("nnan", "nsz"))
 
 
-def _clamp(builder: Any, x: Any, low: float, high: float) -> Any:
-    x = builder.select(builder.fcmp_ordered(">", F32(low), x), F32(low), x)
-    return builder.select(builder.fcmp_ordered("<", F32(high), x), F32(high), x)
+def _at_least(builder: Any, x: Any, low: float) -> Any:
+    """NaN stays NaN."""
+    return builder.select(builder.fcmp_ordered(">", F32(low), x), F32(low), x)
+
+
+def _power_of_two(builder: Any, x: Any, degree: int) -> Any:
+    """For an `x` whose result is a normal float, or NaN."""
+    whole = call(builder, "llvm.rint.f32", F32, x)
+    fraction = builder.fsub(x, whole)
+    # Of (2 ** f - 1) / f, so that whole powers are exact.
+    fit = Chebyshev.interpolate(lambda f: np.expm1(f * math.log(2)) / f, degree - 1, [-0.5, 0.5])
+    *terms, series = (F32(float(term)) for term in (1, *fit.convert(kind=Polynomial).coef))
+    for term in reversed(terms):
+        series = call(builder, "llvm.fmuladd.f32", F32, series, fraction, term)
+    exponent = builder.add(builder.fptosi(whole, I32), I32(127))
+    return builder.fmul(series, builder.bitcast(builder.shl(exponent, I32(23)), F32))
 
 
 @emitted(types.float32, types.float32)
 def exp2(builder: Any, x: Any) -> Any:
     """2 ** x to within two units in the last place; exactly 0 where denormals would be near."""
-    bounded = _clamp(builder, x, -101, 126)
-    whole = call(builder, "llvm.rint.f32", F32, bounded)
-    fraction = builder.fsub(bounded, whole)
-    terms = [F32(math.log(2) ** n / math.factorial(n)) for n in range(7)]
-    series = terms.pop()
-    for term in reversed(terms):
-        series = call(builder, "llvm.fmuladd.f32", F32, series, fraction, term)
-    exponent = builder.add(builder.fptosi(whole, I32), I32(127))
-    power = builder.bitcast(builder.shl(exponent, I32(23)), F32)
+    bounded = builder.select(
+        builder.fcmp_ordered("<", F32(126), x), F32(126), _at_least(builder, x, -101)
+    )
     vanishes = builder.fcmp_ordered("<", x, F32(-100))
-    return builder.select(vanishes, F32(0), builder.fmul(series, power))
+    return builder.select(vanishes, F32(0), _power_of_two(builder, bounded, 6))
 
 
-@emitted(types.uint16, types.float32)
-def to_half(builder: Any, x: Any) -> Any:
-    bounded = _clamp(builder, x, -LARGEST_HALF, LARGEST_HALF)
-    return builder.bitcast(builder.fptrunc(bounded, F16), I16)
+@emitted(types.float32, types.float32)
+def rough_exp2(builder: Any, x: Any) -> Any:
+    """To 17 bits, for an `x` of at most 0. It is never less than 2 ** -60."""
+    return _power_of_two(builder, _at_least(builder, x, -60), 4)
 
 
 @emitted(types.int16, types.float32)

@@ -16,9 +16,9 @@ from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, No
 
 # Rough speeds of one core, by which calls are divided.
 BYTES_PER_NS = 20
-PRODUCTS_PER_NS = 60
+PRODUCTS_PER_NS = 200
 ELEMENTS_PER_NS = 2
-ATTENTION_ROW_NS = 50_000
+ATTENTION_ROW_NS = 20_000
 
 FLOATS_IN_CACHE_LINE = 16
 
@@ -47,7 +47,7 @@ class Recorder:
         table_width = (capacity.context + spans.SPAN) // PAGE_SIZE  # a prefetch may read on
         self._page_table = live(capacity.sequences, table_width, dtype=np.int32)
         floats, integers = attention.scratch_widths(shape.head_dim)
-        self._scratch = zeros(threads, TILE_ROWS, floats)
+        self._scratch = zeros(threads, TILE_ROWS + 1, floats)
         self._integers = zeros(threads, TILE_ROWS, integers, dtype=np.int32)
         self._spare: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
 
@@ -55,7 +55,7 @@ class Recorder:
         blocks = pages.numpy().reshape(*heads, -1)
         keys, values = np.split(blocks, [storing.key_bytes(shape.head_dim)], axis=-1)
         self._keys = keys.view(np.int32).reshape(*heads, -1, PAGE_SIZE)
-        self._values = values.view(np.uint16).reshape(*heads, PAGE_SIZE, -1)
+        self._values = values.view(np.int32).reshape(*heads, PAGE_SIZE // 2, -1)
 
     def load(self, batch: Batch) -> None:
         """Make `batch` the input of the next replay."""

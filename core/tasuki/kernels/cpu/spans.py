@@ -54,7 +54,7 @@ def divide(batch: Batch) -> Division:
 def _prompt_jobs(batch: Batch, prompts: Array) -> Array:
     starts, jobs = batch.starts.tolist(), []
     for sequence in prompts.tolist():
-        for first in reversed(range(starts[sequence], starts[sequence + 1], BLOCK_TOKENS)):
+        for first in range(starts[sequence], starts[sequence + 1], BLOCK_TOKENS):
             last = min(first + BLOCK_TOKENS, starts[sequence + 1])
             jobs.append((first, last, sequence, 0, int(batch.positions[last - 1]) + 1))
     return np.array(jobs)

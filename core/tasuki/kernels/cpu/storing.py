@@ -1,8 +1,11 @@
 """Writing keys and values to their pages.
 
-Within a page each layer and head has its keys and then its values, laid out so that both of
-attention's products are `multiply_tile`. Keys are [words, PAGE_SIZE], in `fixed_point`'s form for
-weights. Values are [PAGE_SIZE, head dim], in float16.
+Within a page each layer and head has its keys and then its values, as 16-bit integers with a scale
+for each token. They are laid out so that both of attention's products are `multiply_tile`:
+
+    keys    [head dim / 2 + 1, PAGE_SIZE] words, in `fixed_point`'s form for weights
+    scales  [PAGE_SIZE] float32, of the values
+    values  [PAGE_SIZE / 2, head dim] words, each of which has two tokens' integers
 """
 
 from tasuki.kernels.cpu.fixed_point import WEIGHT_NORM, fix_run, pairs_in
@@ -14,12 +17,12 @@ from tasuki.kernels.cpu.native import (
     compiled,
     floats_at,
     shorts_at,
-    to_half,
 )
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.rowwise import rms_norm
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 
+ANY_NORM = 1 << 30  # values are summed across tokens, so attention bounds its weights instead
 VALUE_ALIGNMENT = 32  # the widest PANEL, so that pages are the same on every processor
 
 
@@ -28,8 +31,8 @@ def value_width(head_dim: int) -> int:
 
 
 def key_bytes(head_dim: int) -> int:
-    """Of one layer and head, in one page."""
-    return PAGE_SIZE * (pairs_in(head_dim) + 1) * 4
+    """Of one layer and head in one page, with the values' scales as one more row."""
+    return PAGE_SIZE * (pairs_in(head_dim) + 2) * 4
 
 
 def value_bytes(head_dim: int) -> int:
@@ -51,7 +54,7 @@ def rotate_store(
 ) -> None:
     """Queries are rotated where they lie. The norms may be empty."""
     kv_heads, dim = keys.shape[1], rotation.shape[1]
-    words = at(scratch, part.thread)
+    words, shorts = at(scratch, part.thread), shorts_at(at(scratch, part.thread))
     heads = qkv.shape[1] // dim - 2 * kv_heads
     for row in share(part, len(qkv)):
         for head in range(heads + kv_heads):
@@ -61,13 +64,16 @@ def rotate_store(
             _rotate(vector, at(rotation, row), dim // 2)
         page, offset = divmod(slots[row], PAGE_SIZE)
         for head in range(kv_heads):
-            key, stored_key = at(qkv, row, (heads + head) * dim), at(keys, page, head, 0, offset)
-            value, stored_value = advance(key, kv_heads * dim), at(values, page, head, offset)
-            floats_at(words)[dim // 2] = fix_run(key, dim, WEIGHT_NORM, shorts_at(words))
-            for i in range(dim // 2 + 1):
-                stored_key[i * PAGE_SIZE] = words[i]
+            key, column = at(qkv, row, (heads + head) * dim), at(keys, page, head, 0, offset)
+            key_scale = fix_run(key, dim, WEIGHT_NORM, shorts)
+            for i in range(dim // 2):
+                column[i * PAGE_SIZE] = words[i]
+            value_scale = fix_run(advance(key, kv_heads * dim), dim, ANY_NORM, shorts)
+            stored = shorts_at(at(values, page, head, offset // 2))
             for i in range(dim):
-                stored_value[i] = to_half(value[i])
+                stored[2 * i + offset % 2] = shorts[i]
+            scales = floats_at(advance(column, dim // 2 * PAGE_SIZE))
+            scales[0], scales[PAGE_SIZE] = key_scale, value_scale
 
 
 @compiled

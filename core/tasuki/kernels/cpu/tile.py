@@ -22,7 +22,7 @@ _WIDE = "+avx512f" in _FEATURES
 LANES = 16 if _WIDE else 8
 PANEL = 2 * LANES  # a tile's columns
 TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
-PAGE_SIZE = 16  # rows, or tokens
+PAGE_SIZE = 16  # tokens
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
@@ -31,16 +31,17 @@ FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead: Any) -> Any:
     """out[rows, PANEL] = a[rows, depth] @ b[depth, PANEL].
 
-    `a` and `out` are (pointer, bytes a row), in float32. `b` is (left half, right half, bytes a
-    row), in float32 or float16 (as uint16). If its rows are in pages, then a page table and the
-    bytes a page follow, and the halves are those of page 0. `ahead` is another such `b` to prefetch
-    meanwhile.
+    `a` and `out` are (pointer, bytes a row), and `b` is (left half, right half, bytes a row).
+    `ahead` is another such `b` to prefetch meanwhile. `out` is float32. The operands are one of:
 
-    If `b` is int32, then it and `a` are in `fixed_point`'s form, and `depth` counts its words.
+    - float32 by float32, or by float16 (as uint16).
+    - Words in `fixed_point`'s form. `depth` counts those of `b`, its scale included.
+    - Words, with the rows of `b` in pages and unscaled. A page table and a page's bytes follow its
+      halves, which are those of page 0. `depth` counts pairs, and `a` has one scale after those.
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        kind = _FixedTile if b[0].dtype == types.int32 else _Tile
+        kind = _PagedTile if len(b) > 3 else _FixedTile if b[0].dtype == types.int32 else _Tile
         tile = kind(builder, b[0].dtype.bitwidth, values[1:])
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
@@ -74,25 +75,14 @@ class _Tile:
 
     def _multiply(self, a_rows: list[Any]) -> list[Any]:
         builder, sums = self._builder, self._zeros(FLOATS, a_rows)
-        with self._rows_of_b() as (k, b, ahead):
-            halves = self._load(b, ahead, ir.VectorType(F16 if self._bits == 16 else F32, LANES))
+        stored = ir.VectorType(F16 if self._bits == 16 else F32, LANES)
+        with _rolled_loop(builder, self._depth) as k:
+            halves = self._load(self._halves(self._b, k), self._halves(self._ahead, k), stored)
             widened = [builder.fpext(half, FLOATS) for half in halves]
             for index, total in enumerate(sums):
                 factor = self._splat(a_rows[index // 2], FLOATS, k)
                 self._add_product(total, factor, widened[index % 2])
         return list(map(builder.load, sums))
-
-    @contextmanager
-    def _rows_of_b(self) -> Iterator[tuple[Any, list[Any], list[Any]]]:
-        """The loop over the depth: its index, and that row's halves in `b` and `ahead`."""
-        if len(self._b) == 3:
-            with _rolled_loop(self._builder, self._depth) as k:
-                yield k, self._halves(self._b, k), self._halves(self._ahead, k)
-            return
-        with self._runs(self._depth, PAGE_SIZE) as (index, first, rows):
-            b, ahead = self._page(self._b, index), self._page(self._ahead, index)
-            with _rolled_loop(self._builder, rows) as row:
-                yield self._builder.add(first, row), self._halves(b, row), self._halves(ahead, row)
 
     @contextmanager
     def _runs(self, count: Any, size: int) -> Iterator[tuple[Any, Any, Any]]:
@@ -108,16 +98,11 @@ class _Tile:
                 call(builder, "llvm.smin.i64", I64, builder.sub(count, first), I64(size)),
             )
 
-    def _page(self, matrix: list[Any], index: Any) -> list[Any]:
-        *starts, stride, table, page_bytes = matrix
-        page = self._builder.sext(self._builder.load(self._element(table, I32, index)), I64)
-        return [*self._halves([*starts, page_bytes], page), stride]
-
     def _halves(self, matrix: list[Any], row: Any) -> list[Any]:
         return [self._row([half, matrix[2]], row) for half in matrix[:2]]
 
     def _load(self, halves: list[Any], ahead: list[Any], vector: Any) -> list[Any]:
-        for half in ahead[: 1 if len(self._b) > 3 else 2]:  # a row in a page is one cache line
+        for half in ahead:
             emit_prefetch(self._builder, half)
         return [self._builder.load(self._element(half, vector, I64(0)), align=2) for half in halves]
 
@@ -147,19 +132,32 @@ class _FixedTile(_Tile):
         pairs = builder.sub(self._depth, I64(1))
         with self._runs(pairs, BLOCK // 2) as (block, first, count):
             exact = self._zeros(WORDS, a_rows)
-            with _rolled_loop(builder, count) as step:
-                k = builder.add(first, step)
-                halves = self._load(self._halves(self._b, k), self._halves(self._ahead, k), WORDS)
-                for index, total in enumerate(exact):
-                    products = self._dots(
-                        self._splat(a_rows[index // 2], WORDS, k), halves[index % 2]
-                    )
-                    builder.store(builder.add(builder.load(total), products), total)
+            b, ahead = ([*self._halves(x, first), x[2]] for x in (self._b, self._ahead))
+            self._add_run(exact, a_rows, first, count, b, ahead)
             for index, total in enumerate(sums):
                 scale = self._splat(a_rows[index // 2], FLOATS, builder.add(pairs, block))
                 self._add_product(total, scale, builder.sitofp(builder.load(exact[index]), FLOATS))
         scales = self._load(self._halves(self._b, pairs), [], FLOATS)
         return [builder.fmul(builder.load(x), scales[index % 2]) for index, x in enumerate(sums)]
+
+    def _add_run(
+        self,
+        exact: list[Any],
+        a_rows: list[Any],
+        first: Any,
+        count: Any,
+        b: list[Any],
+        ahead: list[Any],
+    ) -> None:
+        """`b` and `ahead` begin at the run's first row."""
+        builder = self._builder
+        with _rolled_loop(builder, count) as row:
+            halves = self._load(self._halves(b, row), self._halves(ahead, row), WORDS)
+            for index, total in enumerate(exact):
+                pair = self._splat(a_rows[index // 2], WORDS, builder.add(first, row))
+                builder.store(
+                    builder.add(builder.load(total), self._dots(pair, halves[index % 2])), total
+                )
 
     def _dots(self, a: Any, b: Any) -> Any:
         """Of each word's pair, in the form that LLVM makes one instruction of."""
@@ -170,6 +168,22 @@ class _FixedTile(_Tile):
         products = builder.mul(*wide)
         lanes = (WORDS(list(range(odd, 2 * LANES, 2))) for odd in (0, 1))
         return builder.add(*(builder.shuffle_vector(products, products, each) for each in lanes))
+
+
+class _PagedTile(_FixedTile):
+    def _multiply(self, a_rows: list[Any]) -> list[Any]:
+        builder, exact = self._builder, self._zeros(WORDS, a_rows)
+        with self._runs(self._depth, PAGE_SIZE // 2) as (index, first, count):
+            b, ahead = self._page(self._b, index), self._page(self._ahead, index)
+            self._add_run(exact, a_rows, first, count, b, ahead)
+        sums = (builder.sitofp(builder.load(each), FLOATS) for each in exact)
+        scales = [self._splat(row, FLOATS, self._depth) for row in a_rows]
+        return [builder.fmul(total, scales[index // 2]) for index, total in enumerate(sums)]
+
+    def _page(self, matrix: list[Any], index: Any) -> list[Any]:
+        *starts, stride, table, page_bytes = matrix
+        page = self._builder.sext(self._builder.load(self._element(table, I32, index)), I64)
+        return [*self._halves([*starts, page_bytes], page), stride]
 
 
 @contextmanager
