@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
 # These import Triton, which reads that variable.
 import transformers
 
-from tests.support.checkpoints import SMOL, write_family, write_scripted
+from tests.support.checkpoints import SMOL, write_agent, write_family, write_scripted
 from tests.support.oracle import Oracle
 from tests.support.server import Server
 
@@ -35,7 +35,8 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(autouse=True)
 def every_page_comes_back(request):
     """After each test that uses a shared server."""
-    servers = [request.getfixturevalue(x) for x in {"smol", "scripted"} & {*request.fixturenames}]
+    shared = {"smol", "scripted", "agent"} & {*request.fixturenames}
+    servers = list(map(request.getfixturevalue, shared))
     yield
     for server in servers:
         server.settle()
@@ -89,4 +90,12 @@ def scripted(scripted_folder):
     names = "--served-model-name", "scripted", "--served-model-name", "alias"
     defaults = "--override-generation-config", '{"top_k": 30, "min_p": 0.1}'
     with Server(scripted_folder, "--split", "always", *names, *defaults) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A model that reasons and calls tools as `checkpoints.SPEECHES` has it."""
+    folder = write_agent(tmp_path_factory.mktemp("agent"))
+    with Server(folder, "--served-model-name", "agent", "--split", "always") as server:
         yield server

@@ -1,5 +1,6 @@
 """A bad request is refused by field, before any stream begins, and disturbs no other."""
 
+import functools
 import json
 import math
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.server import HELLO
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -16,6 +17,24 @@ def message(**fields):
     return {"messages": [{"role": "user"} | fields]}
 
 
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+
+
+def tool(**fields):
+    return {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"} | fields}]}
+
+
+BAD_SCHEMAS = [
+    {"properties": {"a": "b"}},
+    {"type": "string", "pattern": "("},
+    {"$ref": "#/nowhere"},
+    {"type": "array", "uniqueItems": True},
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"const": math.nan},
+    {"description": "x" * (2 << 20)},
+    functools.reduce(lambda inner, _: {"items": inner}, range(70), {}),
+]
 BAD_OPTIONS = {
     "temperature": [-0.1, 2.1, "hot", math.nan, math.inf, True, 10**400],
     "top_p": [1.1, -1, math.nan],
@@ -31,13 +50,24 @@ BAD_OPTIONS = {
     "ignore_eos": ["yes"],
     "model": [5],
     "stream_options": [7],
-    "n": [2, 1_000_000, 0],
-    "logit_bias": [{"9999999": 1}],
-    "stop_token_ids": [[9999999]],
-    "logprobs": [True, 0],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "response_format": [{"type": "json_object"}],
-    "chat_template_kwargs": [{"chat_template": "x"}],
+    "n": [129, 1_000_000, 0],
+    "logit_bias": [{"9999999": 1}, {"-1": 1}, {"a": 1}, {"1": 101}, dict.fromkeys(range(2000), 1)],
+    "stop_token_ids": [[9999999], [1] * 2000],
+    "min_tokens": [-1],
+    "logprobs": [21, "yes"],
+    "tools": [5, [{}] * 2000],
+    "tool_choice": ["required", "always"],
+    "response_format": [
+        "json",
+        {"type": "json_schema"},
+        *(schema_format(each) for each in BAD_SCHEMAS),
+    ],
+    "guided_regex": ["(", "", "\ud83d", r"(?=a)b", r"[^\s\S]"],
+    "guided_choice": [[], ["a" * (2 << 20)]],
+    "guided_json": ["{", "5"],
+    "chat_template_kwargs": [{"chat_template": "x"}, {"messages": []}, {"a": "x" * 20_000}],
+    "chat_template": ["x"],
+    "best_of": [2],
 }
 BAD = [
     *(
@@ -47,7 +77,37 @@ BAD = [
         for value in values
     ),
     *((COMPLETIONS, {"prompt": x}, "prompt") for x in (None, "", [], [-1], [264], [2**70], 5)),
-    *((COMPLETIONS, {"prompt": x}, "prompt") for x in ("\ud83d", ["a", "b"], [[1], [2]], [[]])),
+    *((COMPLETIONS, {"prompt": x}, "prompt") for x in ("\ud83d", ["a", ""], ["a"] * 513, [[]])),
+    (COMPLETIONS, {"prompt": ["a"] * 5, "n": 128}, "prompt"),
+    (COMPLETIONS, {"prompt": "A", "min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+    (COMPLETIONS, {"prompt": "A", "guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, tool(name='a"b'), "tools[0].function.name"),
+    (CHAT, tool(description="\ud83d"), "tools"),
+    (CHAT, tool(parameters=BAD_SCHEMAS[0]) | {"tool_choice": "required"}, "tools"),
+    (CHAT, tool(parameters=BAD_SCHEMAS[-1]), "tools"),
+    (
+        CHAT,
+        tool() | {"tool_choice": {"type": "function", "function": {"name": "g"}}},
+        "tool_choice",
+    ),
+    (CHAT, {"messages": HELLO, "tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"messages": HELLO, "continue_final_message": True}, "continue_final_message"),
+    (RESPONSES, {"input": "hi"}, "model"),
+    *(
+        (RESPONSES, {"model": "alias", "input": "hi"} | fields, param)
+        for fields, param in (
+            ({"previous_response_id": "resp_1"}, "previous_response_id"),
+            ({"n": 2}, "n"),
+            ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+            ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
+            ({"input": "a" * 70_000}, "input"),
+            (
+                {"text": {"format": {"type": "json_schema", "schema": BAD_SCHEMAS[0]}}},
+                "text.format",
+            ),
+        )
+    ),
     (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": "A", "stop": ["a", 5]}, "stop[1]"),
     *((CHAT, {"messages": x}, "messages") for x in (None, [], "hi", HELLO * 10_001)),

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,30 +13,37 @@ from tasuki.cli.commands import app
 CHECKOUT = Path(__file__).parents[1]
 
 
-def example(server, page, opening):
-    blocks = re.findall(r"```\w+\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if block.startswith(opening))
-    block = block.replace("http://127.0.0.1:8000", server.url)
-    return block.replace("127.0.0.1:50051", server.grpc_address)
+def examples(server, page, opening):
+    blocks = re.findall(r"```(\w+\n.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)
+    chosen = (block.partition("\n")[2] for block in blocks if block.startswith(opening))
+    here = (block.replace("http://127.0.0.1:8000", server.url) for block in chosen)
+    return [block.replace("127.0.0.1:50051", server.grpc_address) for block in here]
 
 
 def test_the_curl_example_streams(smol):
-    output = subprocess.check_output(["sh", "-c", example(smol, "README.md", "curl")], text=True)
+    (command,) = examples(smol, "README.md", "sh\ncurl")
+    output = subprocess.check_output(["sh", "-c", command], text=True)
     *chunks, done = re.findall("^data: (.*)$", output, re.MULTILINE)
     assert json.loads(chunks[0])["choices"][0]["delta"]["content"]
     assert "timings" in json.loads(chunks[-1]) and done == "[DONE]"
 
 
+@pytest.mark.parametrize(("page", "count"), [("README.md", 1), ("docs/api.md", 5)])
+def test_the_python_examples_print_an_answer(smol, capsys, page, count):
+    found = examples(smol, page, "python")
+    assert len(found) == count
+    for example in found:
+        exec(example, {})
+        assert capsys.readouterr().out.strip() not in ("", "None")
+
+
 @pytest.mark.parametrize(
-    ("page", "opening"), [("README.md", "from openai"), ("docs/api.md", "import grpc")]
+    ("names", "pages"),
+    [("serve gateway prefill decode", "serving cluster"), ("bench plan", "benchmarking")],
 )
-def test_the_python_examples_print_an_answer(smol, page, opening):
-    assert subprocess.check_output([sys.executable, "-c", example(smol, page, opening)]).strip()
-
-
-def test_every_option_is_documented():
-    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in ("serving", "cluster"))
-    commands = typer.main.get_command(app).commands.values()
+def test_every_option_is_documented(names, pages):
+    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in pages.split())
+    commands = map(typer.main.get_command(app).commands.get, names.split())
     parameters = [each for command in commands for each in command.params]
     options = {name for each in parameters for name in each.opts if name.startswith("--")}
-    assert options == set(re.findall(r"`(--[a-z-]+)`", page))
+    assert options == set(re.findall(r"`(--[a-z-]+)(?: FILE)?`", page))

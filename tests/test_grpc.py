@@ -109,3 +109,45 @@ def test_a_quiet_call_survives_its_clients_pings(smol):
         time.sleep(6)  # with gRPC's defaults the third needless ping ends the call
         assert watch.is_active()
         watch.cancel()
+
+
+def test_tools_reasoning_and_choices_stream_as_they_come_whole(agent):
+    tools = [{"name": "weather", "parameters": '{"type": "object"}'}, {"name": "time"}]
+    with grpc.insecure_channel(agent.grpc_address) as channel:
+        stub = GenerationStub(channel)
+        chat = {"messages": [{"role": "user", "content": "Go!"}], "tools": tools}
+        whole = stub.Generate(request := pb.GenerateRequest(chat=chat, n=2))
+        pieces = list(stub.GenerateStream(request))
+        history = [
+            {"role": "assistant", "tool_calls": whole.tool_calls},
+            {"role": "tool", "content": "?"},
+        ]
+        after = stub.Generate(pb.GenerateRequest(chat={"messages": history}))
+        forced = stub.Generate(pb.GenerateRequest(chat=chat | {"forced_tool": "time"}))
+    for choice in (whole, *whole.other_choices):
+        calls = [call for x in pieces if x.index == choice.index for call in x.tool_calls]
+        assert [call.name for call in calls if call.id] == [call.name for call in choice.tool_calls]
+        arguments = "".join(call.arguments for call in calls if call.index == 0)
+        assert arguments == choice.tool_calls[0].arguments == '{"city": "Paris"}'
+        assert choice.finish_reason == pb.FINISH_REASON_TOOL_CALLS
+    assert [piece.HasField("usage") for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    assert (after.reasoning, after.text) == ("Let me see.", "It is sunny.")
+    assert [call.name for call in forced.tool_calls] == ["time"]
+
+
+def test_shapes_logprobs_biases_and_tokenizing(smol, stub):
+    for shape in (
+        {"json_schema": '{"const": 12}'},
+        {"regex": "12"},
+        {"choice": {"values": ["12"]}},
+    ):
+        assert stub.Generate(pb.GenerateRequest(prompt="a", **shape)).text == "12"
+    ids = stub.Tokenize(pb.GenerateRequest(prompt="One, two")).ids
+    assert stub.Detokenize(pb.DetokenizeRequest(ids=ids)).text == "One, two"
+    fields = {"echo": True, "logprobs": 2, "max_tokens": 2, "logit_bias": {500: 100}}
+    prompts = {"prompts": [{"text": "One, two"}, {"tokens": {"ids": ids}}]}
+    answer = stub.Generate(pb.GenerateRequest(prompts=prompts, **fields))
+    expected = smol.complete("One, two", **fields)["choices"][0]["logprobs"]["token_logprobs"]
+    for choice in (answer, *answer.other_choices):
+        assert [each.token for each in choice.logprobs] == [*ids, 500, 500]
+        assert [x.logprob if x.HasField("logprob") else None for x in choice.logprobs] == expected

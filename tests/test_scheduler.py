@@ -244,3 +244,10 @@ def test_a_pages_name_depends_on_all_that_its_values_do():
 
     others = [name(b"x"), name(page_format="g"), name(tenant="u"), name(before=2), name(b"wf", "")]
     assert name() == name() and len({name(), *others}) == 6
+
+
+def test_choices_wait_for_their_leader_and_then_compute_only_the_last_page():
+    rig, request = Rig(), Request("", tuple(range(250)), 1)
+    for id in "abc":
+        rig.scheduler.add(id, request, rig.now, leader="a" * (id != "a"))
+    assert rig.finish() == [{"a": 100}, {"a": 100}, {"a": 50}, {"b": 10, "c": 10}]

@@ -6,14 +6,17 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tasuki.request import Finish
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
+from tasuki_gateway.apis import chat, completions
+from tasuki_gateway.ask import Turn
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.served_model import ServedModel
-from tasuki_gateway.text.chat import ChatTemplate, Turn
+from tasuki_gateway.text.chat import ChatTemplate
 from tasuki_gateway.text.writer import TextWriter
 from tests.support.checkpoints import SMOL
+from tests.support.server import HELLO
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 NO_LATE_SYSTEM = (
@@ -30,9 +33,13 @@ def served(tokenizer, size, template, **special):
     return ServedModel(description, pb.Identity(max_model_len=1000), GatewayOptions())
 
 
+async def order_of(model, **fields):
+    ask = (chat if "messages" in fields else completions).read(fields)
+    return (await model.make_orders("id", ask, ""))[0][0]
+
+
 async def prompt_of(model, **fields):
-    ask = parse(fields, ChatAsk if "messages" in fields else CompletionAsk)
-    return list((await model.make_request("id", ask, "")).prompt)
+    return list((await order_of(model, **fields)).request.prompt)
 
 
 @pytest.fixture(scope="module")
@@ -124,25 +131,26 @@ async def test_a_tokenizer_saved_with_truncation_cuts_nothing(sentencepiece):
     assert len(await prompt_of(served(cutting.to_str(), 300, PLAIN), prompt="hi " * 20)) == 22
 
 
-def written(model, ask, tokens):
-    request = type("Request", (), {"prompt": ()})
-    writer, table = model.make_writer(ask, request), model.vocabulary.token_bytes
-    pieces = [writer.write(table[token], last=False) for token in tokens]
-    return "".join(pieces) + writer.write(b"", last=True)
+async def written(model, tokens, **fields):
+    scribe = (await order_of(model, **fields)).scribe
+    finishes = [*[None] * (len(tokens) - 1), Finish.LENGTH]
+    deltas = (scribe.write(*each, None) for each in zip(tokens, finishes, strict=True))
+    return "".join(delta.text for each in deltas for delta in each)
 
 
-def test_any_tokens_are_written_as_transformers_decodes_them(smol_model, smol_tokenizer):
-    rng, ask = random.Random(0), CompletionAsk(prompt="")
+async def test_any_tokens_are_written_as_transformers_decodes_them(smol_model, smol_tokenizer):
+    rng = random.Random(0)
     for _ in range(300):
         tokens = [rng.randrange(rng.choice([270, 49152])) for _ in range(30)]
         expected = smol_tokenizer.decode(tokens, skip_special_tokens=True)
-        assert written(smol_model, ask, tokens) == expected
+        assert await written(smol_model, tokens, prompt="a") == expected
+        assert await smol_model.detokenize(tokens, "") == smol_tokenizer.decode(tokens)
 
 
-def test_sentencepiece_pads_a_chat_answers_first_word_but_not_a_continuations(sentencepiece):
+async def test_sentencepiece_pads_a_chat_answers_first_word_but_not_a_continuations(sentencepiece):
     model, tokens = served(sentencepiece.to_str(), 300, PLAIN), sentencepiece.encode("hi hi 🌶").ids
-    assert written(model, ChatAsk(messages=[]), [*tokens, 299]) == "hi hi 🌶"
-    assert written(model, CompletionAsk(prompt=""), tokens) == " hi hi 🌶"
+    assert await written(model, [*tokens, 299], messages=HELLO) == "hi hi 🌶"
+    assert await written(model, tokens, prompt="hi") == " hi hi 🌶"
 
 
 def test_only_what_could_still_be_a_stop_string_is_held():
@@ -158,7 +166,7 @@ def test_only_what_could_still_be_a_stop_string_is_held():
             whole += token
             sent += writer.write(token.encode(), last=False)
             if matches := [whole.index(stop) for stop in stops if stop in whole]:
-                assert (writer.stopped, sent) == (True, whole[: min(matches)])
+                assert (writer.stopped in stops, sent) == (True, whole[: min(matches)])
                 break
             starts = [stop[:n] for stop in stops for n in range(len(stop))]
             assert sent + max(filter(whole.endswith, starts), key=len) == whole

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 # Below this, dividing logits by the temperature only amplifies rounding.
 GREEDY_BELOW = 1e-5
@@ -40,11 +41,29 @@ class Request:
     resumed: int = 0  # tokens at the end of `prompt` that another worker wrote as the answer
     batch: bool = False  # it only fills the slack, and yields to other work
     prefill_keeps: bool = False  # after a handoff, whose copy of the pages is worth caching
+    min_tokens: int = 0  # of the whole answer, before a stop token may come
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str = ""  # which the whole answer must match
+    logprobs: int | None = None  # how many rivals each token's score is to have
+    scores_prompt: bool = False  # its tokens get scores too, from the second on
+
+    @property
+    def asked(self) -> int:
+        """Tokens of the client's own prompt."""
+        return len(self.prompt) - self.resumed
+
+
+class Score(NamedTuple):
+    """A token, and then the likeliest ones in its place."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
 
 
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"  # only the gateway can tell
 
 
 @dataclass(slots=True)

@@ -10,9 +10,11 @@ from typing import Any
 
 import grpc
 
-from tasuki.scheduling.events import Failed, Token
+from tasuki.scheduling.events import Failed, Scored, Token
+from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.sequence import Guide
 from tasuki.settings import Split
-from tasuki.wire.convert import FINISH_TO_WIRE, report_to_wire, request_from_wire
+from tasuki.wire.convert import FINISH_TO_WIRE, report_to_wire, request_from_wire, score_to_wire
 from tasuki.wire.mailbox import Mailbox
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
@@ -20,7 +22,7 @@ from tasuki.worker.prefixes import Owned
 from tasuki.worker.worker import News, Opener, Worker
 from tasuki_decode.placement import Options
 
-UPDATES_IN_A_MESSAGE = 8192  # about 1 MB at most
+UPDATES_IN_A_MESSAGE = 8192  # about 3 MB at most
 
 
 def add_decode_service(worker: Worker, server: grpc.aio.Server) -> None:
@@ -73,7 +75,12 @@ class Session:
         self._open[request.id] = opener = Opener(gateway, request.tenant, request.batch)
         worker.open_requests[opener] += 1
         id, relay = self._namespace + request.id, partial(self._relay, request.id)
-        worker.start(id, lambda scheduler: scheduler.add(id, request, now, sourcing), relay)
+        leader = submission.leader and self._namespace + submission.leader
+
+        def begin(scheduler: Scheduler, guide: Guide | None) -> None:
+            scheduler.add(id, request, now, sourcing, guide=guide, leader=leader)
+
+        worker.start(id, request.grammar, begin, relay)
 
     def cancel(self, id: str) -> None:
         if key := self._open.pop(id, None):
@@ -91,13 +98,19 @@ class Session:
 
     def _relay(self, id: str, news: News) -> None:
         match news:
-            case Token(_, token, finish, report):
-                wire_report = report_to_wire(report) if report else None
-                self._updates.add(
-                    pb.Update(id=id, token=token, finish=FINISH_TO_WIRE[finish], report=wire_report)
+            case Token(_, token, finish, report, score):
+                update = pb.Update(
+                    id=id,
+                    token=token,
+                    finish=FINISH_TO_WIRE[finish],
+                    report=report_to_wire(report) if report else None,
+                    score=score_to_wire(score),
                 )
+                self._updates.add(update)
                 if finish:
                     self.cancel(id)
+            case Scored(_, score):
+                self._updates.add(pb.Update(id=id, prompt_score=score_to_wire(score)))
             case Failed(_, reason):
                 self._updates.add(pb.Update(id=id, error=reason))
                 self.cancel(id)

@@ -22,8 +22,11 @@ class Admission:
         self._options = options
         self._open: Counter[Ticket] = Counter()
 
-    def enter(self, ticket: Ticket, places: int, elsewhere: Counter[Ticket]) -> bool:
-        """Workers run `places` requests at once, and other gateways have `elsewhere` open.
+    def enter(
+        self, ticket: Ticket, places: int, elsewhere: Counter[Ticket], count: int = 1
+    ) -> bool:
+        """Workers run `places` requests at once, and other gateways have `elsewhere` open. A
+        request takes `count` places, but needs room for only one, or a large one might never fit.
 
         Returns whether its key has less than its share of those places. If so, it is served ahead
         of other keys' queues, and need not be refused for their length.
@@ -31,13 +34,13 @@ class Admission:
         queued = self._options.max_queued
         limit = places + (QUEUED_FOR_EACH_PLACE * places if queued is None else queued)
         by_tenant = Counter({ticket.tenant: 0})
-        for other, count in (self._open + elsewhere).items():
+        for other, held in (self._open + elsewhere).items():
             if ticket.batch or not other.batch:
-                by_tenant[other.tenant] += count
+                by_tenant[other.tenant] += held
         own, keys = by_tenant[ticket.tenant], len(by_tenant)
         if by_tenant.total() >= limit and own >= limit / keys:
             raise Overloaded(f"the queue is full, with {limit} requests open: try again shortly")
-        self._open[ticket] += 1
+        self._open[ticket] += count
         return keys > 1 and own < places / keys
 
     def check_wait(self, queue_s: float) -> None:
@@ -46,5 +49,5 @@ class Admission:
                 f"the queue is full, with {queue_s:.0f} s of prompts: try again shortly"
             )
 
-    def leave(self, ticket: Ticket) -> None:
-        self._open -= Counter([ticket])
+    def leave(self, ticket: Ticket, count: int = 1) -> None:
+        self._open -= Counter({ticket: count})

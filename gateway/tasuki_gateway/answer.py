@@ -1,25 +1,26 @@
-"""One request's answer, from a worker's updates to the pieces that a front sends."""
+"""One request's answer: the deltas of all its choices, in the pieces that a front sends."""
 
-import time
-from array import array
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
 
 import structlog
 
-from tasuki.request import Finish, PromptReport, Request
-from tasuki.wire.convert import FINISH_FROM_WIRE, report_from_wire
 from tasuki.wire.mailbox import Mailbox
-from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki_gateway.choice import Choice
+from tasuki_gateway.deltas import Delta, Piece, Summary, Timings, Usage
 from tasuki_gateway.errors import ApiError, ClientGone
-from tasuki_gateway.text.writer import TextWriter
+from tasuki_gateway.served_model import Order
 
 log = structlog.get_logger()
 
 # The socket's buffers fill first, so a client that is this far behind has stopped reading.
-MOST_UNSENT_TOKENS = 4096
+MOST_UNSENT, MORE_FOR_EACH_CHOICE = 4096, 256
 LONGEST_LABEL = 128
+LARGEST_INLINE = 1000  # deltas and logprobs: about a millisecond's work
+
+Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
@@ -35,142 +36,98 @@ class Arrival:
         log.info(event, request=self.id, **label, **tenant, **facts)
 
 
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-
-
-@dataclass(frozen=True)
-class Timings:
-    queue_ms: float
-    prefill_ms: float
-    transfer_ms: float
-    ttft_ms: float
-    prefill_worker: str | None
-    decode_worker: str
-    transport: str | None
-    migrations: int
-
-
-@dataclass(frozen=True)
-class Ending:
-    finish: Finish
-    usage: Usage
-    timings: Timings
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    text: str
-    ending: Ending | None
-
-
-@dataclass(frozen=True)
-class Job:
-    """A request that is valid, with what it takes to write its answer."""
-
-    arrival: Arrival
-    model: str
-    request: Request
-    writer: TextWriter
-    token_bytes: Sequence[bytes]
-
-
 class Answer:
-    """Text is written as tokens arrive, so a stop string ends the work however slow the client."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, arrival: Arrival, model: str, orders: list[list[Order]]) -> None:
+        self.arrival, self.model = arrival, model
         self.on_end: Callable[[], None] = lambda: None
-        self.losses = 0  # workers that have died or frozen under it
-        self._worker = ""
-        self._stop_work: Callable[[], object] = lambda: None
-        self._migrations = self._resumed = 0
-        self._unsent: Mailbox[str] = Mailbox()
-        self._outcome: Ending | ApiError | None = None
-        self._report = PromptReport()
-        self._tokens = array("i")
-        self._ttft_ms = 0.0
+        self.groups: list[list[Choice]] = []  # those of each prompt
+        for first, *others in orders:
+            leader = Choice(first, self, None)
+            self.groups.append([leader, *(Choice(order, self, leader) for order in others)])
+        self._choices = [choice for group in self.groups for choice in group]
+        self._unfinished = len(self._choices)
+        self._most_unsent = MOST_UNSENT + MORE_FOR_EACH_CHOICE * (len(self._choices) - 1)
+        self._unsent: Mailbox[Delta] = Mailbox()
+        self._outcome: Summary | ApiError | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self._outcome is not None
+
+    @property
+    def usage(self) -> Usage:
+        """So far. Each prompt counts once."""
+        leaders, scribes = [group[0] for group in self.groups], [x.scribe for x in self._choices]
+        return Usage(
+            prompt_tokens=sum(len(leader.request.prompt) for leader in leaders),
+            completion_tokens=sum(scribe.written for scribe in scribes),
+            cached_tokens=sum(leader.report.cached_tokens for leader in leaders),
+            reasoning_tokens=sum(scribe.reasoning_tokens for scribe in scribes),
+        )
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """Ends with a piece that has an ending, or raises: never a made-up ending."""
+        """Ends with a piece that has a summary, or raises: never a made-up ending."""
         while True:
-            text = "".join(await self._unsent.take(MOST_UNSENT_TOKENS))
+            deltas = await self._unsent.take(self._most_unsent)
             outcome = None if self._unsent else self._outcome
             if isinstance(outcome, ApiError):
-                if text:
-                    yield Piece(text, None)
+                if deltas:
+                    yield Piece(deltas, None)
                 raise outcome
-            yield Piece(text, outcome)
+            yield Piece(deltas, outcome)
             if outcome:
                 return
 
-    async def whole(self) -> tuple[str, Ending]:
+    async def whole(self) -> Piece:
         pieces = [piece async for piece in self.pieces()]
-        assert pieces[-1].ending
-        return "".join(piece.text for piece in pieces), pieces[-1].ending
+        return Piece([delta for piece in pieces for delta in piece.deltas], pieces[-1].summary)
 
-    def placed(self, worker: str, stop_work: Callable[[], object]) -> None:
-        self._worker, self._stop_work = worker, stop_work
-
-    def remainder(self) -> Request:
-        """What another worker needs to go on, with no gap and no repeat."""
-        asked, written = self.job.request, len(self._tokens)
-        prompt = (*asked.prompt, *self._tokens)
-        return replace(asked, prompt=prompt, max_tokens=asked.max_tokens - written, resumed=written)
-
-    def moved(self, worker: str) -> None:
-        self._migrations, self._resumed = self._migrations + 1, len(self._tokens)
-        self.job.arrival.log(
-            "moved", source=self._worker, target=worker, after_tokens=self._resumed
-        )
-
-    def receive(self, update: pb.Update) -> None:
-        if update.error:
-            self.fail(ApiError(f"the worker could not go on: {update.error}"))
-            return
-        if not self._tokens:
-            self._ttft_ms = (time.monotonic() - self.job.arrival.time) * 1000
-        self._tokens.append(update.token)
-        if update.HasField("report") and not self._resumed:  # or it is not of the client's prompt
-            self._report = report_from_wire(update.report)
-        finish, writer = FINISH_FROM_WIRE[update.finish], self.job.writer
-        content = b"" if finish is Finish.STOP else self.job.token_bytes[update.token]
-        if text := writer.write(content, last=finish is not None):
-            self._unsent.add(text)
-        if finish := Finish.STOP if writer.stopped else finish:
-            ending = self._ending(finish)
-            self._end(ending, finish=finish, **asdict(ending.usage), **asdict(ending.timings))
-        elif len(self._unsent) >= MOST_UNSENT_TOKENS:
+    def add(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._unsent.add(delta)
+            self._unfinished -= delta.ending is not None
+        if not self._unfinished:
+            summary, finish = Summary(self.usage, self._timings()), deltas[-1].ending
+            facts = asdict(summary.usage) | asdict(summary.timings)
+            self._end(summary, finish=finish and finish.finish, **facts)
+        elif len(self._unsent) >= self._most_unsent:
             self.fail(ClientGone("the client stopped reading"))
 
     def fail(self, error: ApiError) -> None:
-        self._end(
-            error, finish=error.code or "error", why=str(error), completion_tokens=len(self._tokens)
-        )
+        written = self.usage.completion_tokens
+        self._end(error, finish=error.code or "error", why=str(error), completion_tokens=written)
+
+    def log(self, event: str, **facts: object) -> None:
+        self.arrival.log(event, **facts)
 
     def close(self) -> None:
         """The front has finished with it. If it had not ended, the work is cancelled."""
         if not self._outcome:
             self.fail(ClientGone("the client left"))
 
-    def _end(self, outcome: Ending | ApiError, **facts: Any) -> None:
+    def _end(self, outcome: Summary | ApiError, **facts: Any) -> None:
         if self._outcome:
             return
         self._outcome = outcome
-        self._unsent.add("")
-        self._stop_work()
+        self._unsent.wake()
+        for choice in self._choices:
+            choice.stop_work()
         self.on_end()
-        self.job.arrival.log("answered", **facts)
+        self.log("answered", **facts)
 
-    def _ending(self, finish: Finish) -> Ending:
-        report = self._report
-        usage = Usage(len(self.job.request.prompt), len(self._tokens), report.cached_tokens)
-        times = report.queue_ms, report.prefill_ms, report.transfer_ms, self._ttft_ms
+    def _timings(self) -> Timings:
+        first = self._choices[0]
+        report, ttft_ms = first.report, (first.first_token_at - self.arrival.time) * 1000
+        times = report.queue_ms, report.prefill_ms, report.transfer_ms, ttft_ms
         queue, prefill, transfer, ttft = (round(each, 2) for each in times)
-        workers = report.prefill_worker, self._worker, report.transport
-        return Ending(
-            finish, usage, Timings(queue, prefill, transfer, ttft, *workers, self._migrations)
-        )
+        workers = report.prefill_worker, first.worker, report.transport
+        return Timings(queue, prefill, transfer, ttft, *workers, first.migrations)
+
+
+async def reply(make: Callable[[Piece], Reply], piece: Piece) -> Reply:
+    """A large one is made on a thread, so that other streams go on meanwhile."""
+    size = len(piece.deltas)
+    for delta in piece.deltas:
+        if delta.logprobs:
+            size += len(delta.logprobs) * (1 + len(delta.logprobs[-1].rivals))
+    return await asyncio.to_thread(make, piece) if size > LARGEST_INLINE else make(piece)

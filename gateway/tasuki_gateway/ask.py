@@ -1,24 +1,30 @@
-"""What a client asks for, whichever front it came by, and the one validator of it."""
+"""What a client asks for, whichever API it came by, and the limits on that."""
 
 import json
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Any, Literal, TypeAlias
 
-import msgspec
 from msgspec import Meta, Struct
 
 from tasuki_gateway.errors import BadField
-
-Shape = TypeVar("Shape", bound=Struct)
+from tasuki_gateway.fields import Json, check_json
 
 MOST_MESSAGES = 10_000
-MOST_STOPS = 64
-LONGEST_STOP = 1_000
+MOST_TOOLS = 1_024
+LARGEST_N, MOST_CHOICES = 128, 512  # for one prompt, and for all of a request's
+MOST_STOPS, LONGEST_STOP = 64, 1_000
+MOST_TOKEN_IDS = 1_024  # in logit_bias, and in stop_token_ids
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=LONGEST_STOP)]
+Stops = Annotated[list[Stop], Meta(max_length=MOST_STOPS)]
 TokenCount = Annotated[int, Meta(ge=1)]
+Rivals = Annotated[int, Meta(ge=0, le=20)]
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]{1,256}\Z")]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Prompt: TypeAlias = str | list[int]
 
 
 class SamplingChoices(Struct):
@@ -37,11 +43,19 @@ class SamplingChoices(Struct):
         return {name: value for name, value in values.items() if value is not None}
 
 
-class Ask(SamplingChoices, kw_only=True):
+class Options(SamplingChoices, kw_only=True):
+    """The fields that every API takes, under these names unless it has its own."""
+
     model: str = ""
     max_tokens: TokenCount | None = None
+    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    n: Annotated[int, Meta(ge=1, le=LARGEST_N)] = 1
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MOST_STOPS)] = []
+    stop: Stop | Stops = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MOST_TOKEN_IDS)] = []
+    logit_bias: Annotated[
+        dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MOST_TOKEN_IDS)
+    ] = {}
     ignore_eos: bool = False
     priority: int = 0
 
@@ -55,72 +69,141 @@ class Ask(SamplingChoices, kw_only=True):
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
 
-class TextPart(Struct):
-    type: str
-    text: str | None = None
+@dataclass(frozen=True)
+class Shape:
+    """What an answer must be."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # a schema, a pattern or a list of texts
+    param: str
 
 
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    tool_calls: list[Any] | None = None
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+    custom: bool = False  # the client takes plain text, which the model gives as `input`
+    namespace: str | None = None
+
+    @staticmethod
+    def taking_text(name: str, description: str | None, namespace: str | None = None) -> "Tool":
+        schema = {
+            "type": "object",
+            "properties": {"input": {"type": "string"}},
+            "required": ["input"],
+        }
+        return Tool(name, description, schema, custom=True, namespace=namespace)
+
+    @property
+    def full_name(self) -> str:
+        """As the model knows it."""
+        return qualified(self.name, self.namespace)
+
+    def described(self) -> Json:
+        """In the form that templates take."""
+        facts = {
+            "name": self.full_name,
+            "description": self.description,
+            "parameters": self.parameters,
+        }
+        return {"type": "function", "function": {k: x for k, x in facts.items() if x is not None}}
 
 
-class ChatAsk(Ask, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
+def qualified(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-class CompletionAsk(Ask, kw_only=True):
-    prompt: str | list[int]
+class Calling(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    REQUIRED = "required"
 
 
-def parse(fields: dict[str, Any], shape: type[Shape]) -> Shape:
-    """Unknown fields are ignored, and a null is the same as leaving the field out."""
-    stated = {
-        name: fields[name] for name in shape.__struct_fields__ if fields.get(name) is not None
-    }
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Calling = Calling.AUTO
+    among: tuple[str, ...] | None = None  # the names that may be called, if not all
+    parallel: bool = True
+
+    @staticmethod
+    def forcing(name: str) -> "ToolChoice":
+        return ToolChoice(Calling.REQUIRED, (name,), parallel=False)
+
+
+@dataclass(frozen=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: Json | str  # text is JSON, or was meant to be
+
+
+def as_arguments(arguments: Json | str) -> Json:
+    """A call that was cut off, or badly written, must not make every later turn fail."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return msgspec.convert(stated, shape)
-    except msgspec.ValidationError as error:
-        raise _bad_field(str(error)) from None
-    except UnicodeEncodeError:  # in a key or a role, and msgspec does not say where
-        for name, value in stated.items():
-            check_unicode(json.dumps(value, ensure_ascii=False), name)
-        raise
+        check_json(parsed := json.loads(arguments.strip() or "{}"), "", largest=1 << 30)
+    except (ValueError, RecursionError, BadField):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
 
 
-def check_unicode(text: str, param: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadField(param, "has half of a surrogate pair, which is not text") from None
-    return text
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    call_id: str = ""  # that a tool's turn answers
 
 
-def message_text(message: Message, param: str) -> str:
-    if message.tool_calls:
-        raise BadField(f"{param}.tool_calls", "tool calls are not supported")
-    content, param = message.content, f"{param}.content"
-    if content is None and message.role != "assistant":
-        raise BadField(param, "is required")
-    if isinstance(content, list):
-        for index, part in enumerate(content):
-            if part.type != "text":
-                raise BadField(f"{param}[{index}].type", "this model takes only `text` parts")
-            if part.text is None:
-                raise BadField(f"{param}[{index}].text", "is required")
-        content = "\n".join(part.text or "" for part in content)
-    return check_unicode(content or "", param)
+@dataclass(frozen=True)
+class Chat:
+    turns: list[Turn]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = ToolChoice()
+    variables: Json = field(default_factory=dict)  # for the template
+    continued: bool = False  # the answer goes on from the end of the last turn
+    add_generation_prompt: bool = True
+
+    def __post_init__(self) -> None:
+        names, choice = {tool.full_name for tool in self.tools}, self.tool_choice
+        if len(self.tools) > MOST_TOOLS:
+            raise BadField("tools", f"there may be at most {MOST_TOOLS}")
+        if len(names) < len(self.tools):
+            raise BadField("tools", "two have the same name")
+        if not names.issuperset(choice.among or ()):
+            raise BadField("tool_choice", "names a tool that is not among `tools`")
+        if choice.mode is Calling.REQUIRED and not self.callable_tools:
+            raise BadField("tool_choice", "requires a call, but there is no tool to call")
+        if self.continued and (self.turns[-1].role != "assistant" or self.turns[-1].calls):
+            raise BadField("continue_final_message", "the last message must be an assistant's text")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        among, none = self.tool_choice.among, self.tool_choice.mode is Calling.NONE
+        return [] if none else [x for x in self.tools if among is None or x.full_name in among]
 
 
-def _bad_field(complaint: str) -> BadField:
-    """msgspec says, for example: Expected `int` >= 1 - at `$.max_tokens`."""
-    problem, located, path = complaint.rpartition(" - at `$.")
-    if not located:
-        problem, path = complaint, ""
-    path = path.removesuffix("`")
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-        return BadField(f"{path}.{missing[1]}".lstrip("."), "is required")
-    if problem.startswith("Invalid enum value"):
-        problem = "Must be system, developer, user, assistant or tool"
-    return BadField(path or "body", problem[0].lower() + problem[1:])
+@dataclass(frozen=True)
+class Ask:
+    options: Options
+    input: Chat | list[Prompt]
+    param: str  # the field that had the input
+    shape: Shape | None = None
+    logprobs: int | None = None
+    echo: bool = False
+    echo_only: bool = False  # no token is to be written
+    add_special_tokens: bool = True  # to a prompt that is text
+
+    def __post_init__(self) -> None:
+        if self.choices > MOST_CHOICES:
+            raise BadField(self.param, f"with n, there may be at most {MOST_CHOICES} choices")
+        if self.options.min_tokens > (self.options.max_tokens or self.options.min_tokens):
+            raise BadField("min_tokens", "is more than max_tokens")
+
+    @property
+    def choices(self) -> int:
+        return self.options.n * (1 if isinstance(self.input, Chat) else len(self.input))

@@ -8,7 +8,7 @@ from tasuki.wire.channels import Attachment, read_message
 from tasuki.wire.mailbox import Mailbox
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import DecodeStub
-from tasuki_gateway.answer import Answer
+from tasuki_gateway.choice import Choice
 from tasuki_gateway.routing import Standing
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ class DecodeCall:
         self._standing = standing
         self._gateway = gateway
         self._commands: Mailbox[pb.Submission | str] = Mailbox()  # a bare id is a cancellation
-        self.answers: dict[str, Answer] = {}
+        self.choices: dict[str, Choice] = {}
 
-    def submit(self, answer: Answer, submission: pb.Submission) -> None:
+    def submit(self, choice: Choice, submission: pb.Submission) -> None:
         id = submission.request.id
-        self.answers[id] = answer
-        self._standing.streams += not answer.job.request.batch
-        answer.placed(self._worker.identity.id, partial(self._cancel, id))
+        self.choices[id] = choice
+        self._standing.streams += not choice.request.batch
+        choice.placed(self._worker.identity.id, partial(self._cancel, id))
         self._commands.add(submission)
 
     async def run(self) -> NoReturn:
@@ -47,18 +47,18 @@ class DecodeCall:
             call.cancel()
 
     def _deliver(self, update: pb.Update) -> None:
-        if answer := self.answers.get(update.id):
+        if choice := self.choices.get(update.id):
             if update.finish or update.error:  # so that it is not cancelled too
                 self._forget(update.id)
-            answer.receive(update)
+            choice.receive(update)
 
     def _cancel(self, id: str) -> None:
-        if id in self.answers:
+        if id in self.choices:
             self._forget(id)
             self._commands.add(id)
 
     def _forget(self, id: str) -> None:
-        self._standing.streams -= not self.answers.pop(id).job.request.batch
+        self._standing.streams -= not self.choices.pop(id).request.batch
 
     async def _send(self, call: Any) -> None:
         while True:

@@ -3,15 +3,17 @@
 import asyncio
 import secrets
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from tasuki.directory import Directory
 from tasuki.request import Request
 from tasuki.settings import ClusterOptions, GatewayOptions
 from tasuki_gateway.admission import Ticket
-from tasuki_gateway.answer import Answer, Arrival, Job
-from tasuki_gateway.ask import ChatAsk, CompletionAsk
+from tasuki_gateway.answer import Answer, Arrival
+from tasuki_gateway.ask import Ask
+from tasuki_gateway.choice import Choice
 from tasuki_gateway.errors import BadField, Overloaded, Unavailable, UnknownModel
 from tasuki_gateway.fleet import Fleet
 from tasuki_gateway.keys import Keys
@@ -35,12 +37,12 @@ class Gateway:
     def __init__(self, cluster: ClusterOptions, options: GatewayOptions) -> None:
         self.keys = Keys(options.api_keys, cluster.secret)
         self.directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
-        self.fleet = Fleet(cluster, options, self._move_answers)
+        self.fleet = Fleet(cluster, options, self._move_choices)
         self.draining = self._stopped = False
         self._options = options
         self._open = 0
         self._answers: set[Answer] = set()
-        self._moves: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def healthy(self) -> bool:
@@ -68,31 +70,36 @@ class Gateway:
             return name, team
         raise UnknownModel("model", f"there is no such model here; use {', '.join(listed)}")
 
-    async def start(self, arrival: Arrival, ask: ChatAsk | CompletionAsk) -> Answer:
+    async def start(self, arrival: Arrival, ask: Ask) -> Answer:
         """Every refusal comes from here, before any of the answer. The caller must close it."""
-        if self.draining:
-            raise Unavailable("this gateway is shutting down")
-        if self._open >= MOST_OPEN_REQUESTS:
-            raise Overloaded(
-                f"the queue is full, with {self._open} requests open: try again shortly"
-            )
-        name, team = self.find_model(ask.model)
-        ticket, model = Ticket(arrival.tenant, ask.batch), team.model
+        name, team = self._find_open(ask.options.model)
         with ExitStack() as place:
-            entitled = team.enter(ticket)  # first, so that a refusal costs no tokenizing
-            self._open += 1
-            place.callback(self._leave, team, ticket)
-            request = await model.make_request(arrival.id, ask, arrival.tenant)
-            chosen, wanted = await self._route(team, request)
+            # First, so that a refusal costs no tokenizing.
+            entitled = self._enter(
+                place, team, Ticket(arrival.tenant, ask.options.batch), ask.choices
+            )
+            orders = await team.model.make_orders(arrival.id, ask, arrival.tenant)
+            answer = Answer(arrival, name, orders)
+            first, *others = answer.groups
+            chosen, wanted = await self._route(team, first[0].request)
             if not entitled:
                 team.admission.check_wait(chosen.queue_s)
-            writer = model.make_writer(ask, request)
-            answer = Answer(Job(arrival, name, request, writer, model.vocabulary.token_bytes))
             self._answers.add(answer)
             place.callback(self._answers.discard, answer)
-            team.send(answer, request, chosen, wanted)
+            team.send(first, first[0].request, chosen, wanted)
             answer.on_end = place.pop_all().close
+        if others:
+            sending = self._in_background(self._send_others(team, others))
+            others[-1][0].placed("", sending.cancel)
         return answer
+
+    @contextmanager
+    def using(self, name: str, tenant: str) -> Iterator[ServedModel]:
+        """For work that needs no worker, but is admitted like any other."""
+        _, team = self._find_open(name)
+        with ExitStack() as place:
+            self._enter(place, team, Ticket(tenant, batch=False), 1)
+            yield team.model
 
     async def drain(self, seconds: float) -> None:
         self.draining = True
@@ -134,9 +141,24 @@ class Gateway:
             return dict.fromkeys(self._options.served_model_names, teams[0])
         return {name: team for team in teams for name in team.model.names}
 
-    def _leave(self, team: Team, ticket: Ticket) -> None:
-        self._open -= 1
-        team.admission.leave(ticket)
+    def _find_open(self, name: str) -> tuple[str, Team]:
+        if self.draining:
+            raise Unavailable("this gateway is shutting down")
+        if self._open >= MOST_OPEN_REQUESTS:
+            raise Overloaded(
+                f"the queue is full, with {self._open} requests open: try again shortly"
+            )
+        return self.find_model(name)
+
+    def _enter(self, place: ExitStack, team: Team, ticket: Ticket, count: int) -> bool:
+        def leave() -> None:
+            self._open -= count
+            team.admission.leave(ticket, count)
+
+        entitled = team.enter(ticket, count)
+        self._open += count
+        place.callback(leave)
+        return entitled
 
     async def _route(self, team: Team, request: Request) -> tuple[Route, Wanted]:
         cached = await team.find_pages(request, self.directory)
@@ -150,24 +172,40 @@ class Gateway:
             raise Unavailable("no decode worker is running") from None
         return routed
 
-    def _move_answers(self, team: Team, lost: Member) -> None:
-        for answer in list(lost.decode.answers.values()) if lost.decode else ():
-            answer.losses += not lost.load.draining
-            if answer.losses > MOST_LOSSES:
-                answer.fail(
-                    Unavailable(f"{answer.losses} workers stopped while writing this answer")
-                )
+    def _move_choices(self, team: Team, lost: Member) -> None:
+        for choice in list(lost.decode.choices.values()) if lost.decode else ():
+            choice.losses += not lost.load.draining
+            if choice.audience.ended:  # another of its choices has just been lost too often
+                continue
+            if choice.losses > MOST_LOSSES:
+                why = f"{choice.losses} workers stopped while writing this answer"
+                choice.audience.fail(Unavailable(why))
             else:
-                self._moves.add(move := asyncio.create_task(self._move(team, answer)))
-                move.add_done_callback(self._moves.discard)
-                answer.placed(lost.identity.id, move.cancel)
+                choice.placed(
+                    lost.identity.id, self._in_background(self._move(team, choice)).cancel
+                )
 
-    async def _move(self, team: Team, answer: Answer) -> None:
-        request = answer.remainder()
+    def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _send_others(self, team: Team, groups: list[list[Choice]]) -> None:
+        """One prompt at a time, so that other streams go on meanwhile."""
+        try:
+            for group in groups:
+                team.send(group, group[0].request, *await self._route(team, group[0].request))
+                await asyncio.sleep(0)
+        except Unavailable as error:
+            groups[0][0].audience.fail(error)
+
+    async def _move(self, team: Team, choice: Choice) -> None:
+        request = choice.remainder()
         try:
             chosen, wanted = await self._route(team, request)
         except Unavailable:
-            answer.fail(Unavailable("the worker stopped, and no other could finish the answer"))
+            why = "the worker stopped, and no other could finish the answer"
+            choice.audience.fail(Unavailable(why))
         else:
-            answer.moved(chosen.decode.id)
-            team.send(answer, request, chosen, wanted)
+            choice.moved(chosen.decode.id)
+            team.send([choice], request, chosen, wanted)

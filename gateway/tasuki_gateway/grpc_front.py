@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import grpc
@@ -11,12 +11,11 @@ from grpc_reflection.v1alpha import reflection
 
 from tasuki.settings import GatewaySettings
 from tasuki.wire.channels import TOLERATE_PINGS, Guard, listen
-from tasuki.wire.convert import FINISH_TO_WIRE, stated_fields
 from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_GenerationServicer_to_server
-from tasuki_gateway.answer import Answer, Ending
-from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
-from tasuki_gateway.errors import ApiError, BadField, Unauthenticated
+from tasuki_gateway.answer import Answer, reply
+from tasuki_gateway.apis import generation
+from tasuki_gateway.errors import ApiError, Unauthenticated
 from tasuki_gateway.gateway import Gateway, arrive
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
@@ -60,13 +59,14 @@ class GenerationService(GenerationServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         async with self._answering(request, context) as answer:
-            return _response(answer, *await answer.whole())
+            return await reply(partial(generation.whole, answer.arrival.id), await answer.whole())
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
         # Written, not yielded: grpc leaves a cancelled generator to the garbage collector.
         async with self._answering(request, context) as answer:
             async for piece in answer.pieces():
-                await context.write(_response(answer, piece.text, piece.ending))
+                for response in await reply(partial(generation.events, answer.arrival.id), piece):
+                    await context.write(response)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
@@ -76,13 +76,28 @@ class GenerationService(GenerationServicer):
         models = [pb.Model(id=name, max_model_len=model.context) for name, model in served.items()]
         return pb.ListModelsResponse(models=models)
 
+    async def Tokenize(self, request: pb.GenerateRequest, context: Any) -> pb.TokenIds:
+        async with _translating_errors(context):
+            with self._gateway.using(request.model, self._tenant(context)) as model:
+                return pb.TokenIds(ids=await model.tokenize(generation.read(request)))
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Any
+    ) -> pb.DetokenizeResponse:
+        async with _translating_errors(context):
+            with self._gateway.using(request.model, self._tenant(context)) as model:
+                return pb.DetokenizeResponse(text=await model.detokenize(list(request.ids), "ids"))
+
+    def _tenant(self, context: Any) -> str:
+        return self._gateway.keys.tenant(dict(context.invocation_metadata()))
+
     @asynccontextmanager
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
         metadata = dict(context.invocation_metadata())
-        arrival = arrive(metadata.get("x-request-id"), self._gateway.keys.tenant(metadata))
+        arrival = arrive(metadata.get("x-request-id"), self._tenant(context))
         async with _translating_errors(context):
             try:
-                answer = await self._gateway.start(arrival, _read_ask(request))
+                answer = await self._gateway.start(arrival, generation.read(request))
             except ApiError as error:
                 arrival.log("refused", status=error.grpc_status.name, why=str(error))
                 raise
@@ -96,25 +111,3 @@ async def _translating_errors(context: Any) -> AsyncIterator[None]:
         yield
     except ApiError as error:
         await context.abort(error.grpc_status, str(error))
-
-
-def _read_ask(request: pb.GenerateRequest) -> ChatAsk | CompletionAsk:
-    fields = stated_fields(request) | stated_fields(request.sampling) | {"stop": list(request.stop)}
-    match request.WhichOneof("input"):
-        case "chat":
-            messages = [{"role": m.role, "content": m.content} for m in request.chat.messages]
-            return parse(fields | {"messages": messages}, ChatAsk)
-        case "prompt":
-            return parse(fields, CompletionAsk)
-        case "prompt_tokens":
-            return parse(fields | {"prompt": list(request.prompt_tokens.ids)}, CompletionAsk)
-    raise BadField("input", "one of chat, prompt and prompt_tokens is required")
-
-
-def _response(answer: Answer, text: str, ending: Ending | None) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(id=answer.job.arrival.id, text=text)
-    if ending:
-        response.finish_reason = FINISH_TO_WIRE[ending.finish]
-        response.usage.CopyFrom(pb.Usage(**asdict(ending.usage)))
-        response.timings.CopyFrom(pb.Timings(**asdict(ending.timings)))
-    return response

@@ -1,33 +1,42 @@
-"""The model as the gateway knows it, and the making of an ask into a request for workers."""
+"""The model as the gateway knows it, and the making of an ask into requests for workers."""
 
 import asyncio
+import hashlib
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from tasuki.errors import StartupError
+from tasuki.model.spellings import Spellings
 from tasuki.request import Request, Sampling
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki_gateway.ask import (
-    Ask,
-    ChatAsk,
-    CompletionAsk,
-    SamplingChoices,
-    check_unicode,
-    message_text,
-    parse,
-)
+from tasuki_gateway.ask import Ask, Chat, Options, SamplingChoices
 from tasuki_gateway.errors import BadField, ContextExceeded
-from tasuki_gateway.text.chat import ChatTemplate, Turn
-from tasuki_gateway.text.vocabulary import Numbers, Vocabulary
+from tasuki_gateway.fields import parse
+from tasuki_gateway.prompts import Prompter, characters_of, effort_of, grammar_of, is_guided
+from tasuki_gateway.text.chat import ChatTemplate
+from tasuki_gateway.text.parser import Markup, Parser
+from tasuki_gateway.text.scribe import Scribe
+from tasuki_gateway.text.vocabulary import Vocabulary, numbers
 from tasuki_gateway.text.writer import TextWriter
 
+Result = TypeVar("Result")
+
 INLINE_CHARACTERS = 4_000  # about a millisecond's tokenizing; more would delay other streams
-TURN_CHARACTERS = 50  # what a turn costs to render, beside its content
+
+
+@dataclass(frozen=True)
+class Order:
+    """One choice that is to be written."""
+
+    request: Request
+    scribe: Scribe
+    echo: str | None = None  # the prompt's text, if the answer is to begin with it
+    echo_only: bool = False
 
 
 class ServedModel:
@@ -38,87 +47,128 @@ class ServedModel:
         self.context = worker.max_model_len
         self.loaded = int(time.time())
         self.sampling_defaults = sampling_defaults(description, options)
-        special = dict(description.special_tokens)
-        self._bos, eos = special.get("bos_token"), set[int | None](description.eos_tokens)
-        self._tokenizer = self.template = None
+        self.special_tokens = special = dict(description.special_tokens)
+        self.template = self._vocabulary = None
         if description.HasField("tokenizer"):
-            self._tokenizer = Vocabulary(description.tokenizer, description.vocabulary)
-            eos.add(self._tokenizer.id_of(special.get("eos_token", "")))
-        self.vocabulary = self._tokenizer or Numbers(description.vocabulary)
+            self._vocabulary = Vocabulary(description.tokenizer)
+            self._spellings = Spellings.read(description.tokenizer, description.vocabulary)
+        else:
+            self._spellings = numbers(description.vocabulary)
         if description.HasField("chat_template"):
             self.template = ChatTemplate(description.chat_template, special)
-        self._eos = frozenset(token for token in eos if token is not None)
+        self._prompter = Prompter(self._vocabulary, self.template, special.get("bos_token"))
+        self._eos = self._spellings.endings(description.eos_tokens, special.get("eos_token"))
 
-    async def make_request(self, id: str, ask: ChatAsk | CompletionAsk, tenant: str) -> Request:
-        param = "messages" if isinstance(ask, ChatAsk) else "prompt"
-        prompt = await (self._chat_tokens(ask) if isinstance(ask, ChatAsk) else self._tokens(ask))
+    async def make_orders(self, id: str, ask: Ask, tenant: str) -> list[list[Order]]:
+        """For each prompt, its `n` choices."""
+        fewest = self._vocabulary.fewest_tokens(characters_of(ask)) if self._vocabulary else 0
+        if fewest >= self.context:
+            raise ContextExceeded(ask.param, self.context, f"at least {fewest}")
+        effort = effort_of(ask) + 100 * ask.choices
+        return await _off_the_loop_if(effort, partial(self._make_orders, id, ask, tenant))
+
+    async def tokenize(self, ask: Ask) -> list[int]:
+        """However long it is."""
+        prompted = await _off_the_loop_if(effort_of(ask), partial(self._prompter.tokenize, ask))
+        if len(prompted.prompts) > 1:
+            raise BadField(ask.param, "must be one prompt")
+        self._check_ids(prompted.prompts[0], ask.param)
+        return prompted.prompts[0]
+
+    async def detokenize(self, tokens: list[int], param: str) -> str:
+        self._check_ids(tokens, param)
+        return await _off_the_loop_if(len(tokens), partial(self._text_of, tokens))
+
+    def _make_orders(self, id: str, ask: Ask, tenant: str) -> list[list[Order]]:
+        options = ask.options
+        self._check_ids(options.stop_token_ids, "stop_token_ids")
+        self._check_ids(options.logit_bias, "logit_bias")
+        if is_guided(ask) and not (self._vocabulary and self._eos):
+            param = ask.shape.param if ask.shape else "tools"
+            raise BadField(param, "needs a model with a tokenizer and an end-of-sequence token")
+        prompted = self._prompter.tokenize(ask)
+        for prompt in prompted.prompts:
+            self._check_prompt(prompt, ask.param)
+        grammar, sampling = grammar_of(ask, prompted.markup), self._sampling(options)
+        # A grammar ends its answer by allowing nothing else.
+        endings = () if options.ignore_eos and not grammar else self._eos
+
+        def order(number: int, prompt: tuple[int, ...], choice: int, echo: str | None) -> Order:
+            index, room = number * options.n + choice, self.context - len(prompt)
+            request = Request(
+                id=f"{id}-{index}" if index else id,
+                prompt=prompt,
+                max_tokens=min(options.max_tokens or room, room),
+                sampling=_for_choice(sampling, choice),
+                stop_tokens=frozenset((*endings, *options.stop_token_ids)),
+                tenant=tenant,
+                batch=options.batch,
+                min_tokens=options.min_tokens,
+                logit_bias=biases,
+                grammar=grammar,
+                logprobs=ask.logprobs,
+                scores_prompt=ask.echo and ask.logprobs is not None and not choice,
+            )
+            return Order(
+                request, self._scribe(index, ask, prompt, prompted.markup), echo, ask.echo_only
+            )
+
+        biases, orders = tuple(options.logit_bias.items()), []
+        for number, prompt in enumerate(map(tuple, prompted.prompts)):
+            echo = self._echo(ask, number)
+            orders.append([order(number, prompt, choice, echo) for choice in range(options.n)])
+        return orders
+
+    def _scribe(
+        self, index: int, ask: Ask, prompt: tuple[int, ...], markup: Markup | None
+    ) -> Scribe:
+        spellings, chat = self._spellings, ask.input if isinstance(ask.input, Chat) else None
+        tail = b"".join(spellings.pieces[token] for token in prompt[-3:])
+        trim_space = bool(chat and not chat.continued and spellings.pads_first_word)
+        writer, parser = TextWriter(ask.options.stops, tail, trim_space), markup and Parser(markup)
+        return Scribe(index, spellings, writer, parser, ask.options.min_tokens, not chat)
+
+    def _echo(self, ask: Ask, number: int) -> str | None:
+        if not ask.echo or isinstance(ask.input, Chat):
+            return None
+        prompt = ask.input[number]
+        return prompt if isinstance(prompt, str) else self._text_of(prompt)
+
+    def _text_of(self, tokens: list[int]) -> str:
+        text = b"".join([self._spellings.pieces[token] for token in tokens]).decode(
+            errors="replace"
+        )
+        return text.removeprefix(" ") if self._spellings.pads_first_word else text
+
+    def _check_prompt(self, prompt: list[int], param: str) -> None:
         if not prompt:
             raise BadField(param, "must not be empty")
         if len(prompt) >= self.context:
             raise ContextExceeded(param, self.context, str(len(prompt)))
-        if min(prompt) < 0 or max(prompt) >= self.vocabulary.size:
-            raise BadField(param, f"token ids must be from 0 to {self.vocabulary.size - 1}")
-        room = self.context - len(prompt)
-        return Request(
-            id=id,
-            prompt=tuple(prompt),
-            max_tokens=min(ask.max_tokens or room, room),
-            sampling=self._sampling(ask),
-            stop_tokens=frozenset() if ask.ignore_eos else self._eos,
-            tenant=tenant,
-            batch=ask.batch,
-        )
+        self._check_ids(prompt, param)
 
-    def make_writer(self, ask: Ask, request: Request) -> TextWriter:
-        tail = b"".join(self.vocabulary.token_bytes[token] for token in request.prompt[-3:])
-        trim_space = isinstance(ask, ChatAsk) and self.vocabulary.pads_first_word
-        return TextWriter(ask.stops, tail, trim_space)
+    def _check_ids(self, tokens: Collection[int], param: str) -> None:
+        size = len(self._spellings.pieces)
+        if tokens and (min(tokens) < 0 or max(tokens) >= size):
+            raise BadField(param, f"token ids must be from 0 to {size - 1}")
 
-    async def _chat_tokens(self, ask: ChatAsk) -> list[int]:
-        template, tokenizer = self.template, self._tokenizer
-        if template is None or tokenizer is None:
-            raise BadField("messages", "this model has no chat template: send a prompt instead")
-        turns = [
-            Turn(message.role, message_text(message, f"messages[{index}]"))
-            for index, message in enumerate(ask.messages)
-        ]
-
-        def tokenize() -> list[int]:
-            plain = [Turn(role, tokenizer.as_plain_text(text)) for role, text in turns]
-            # The template writes every special token that the model expects, BOS included.
-            return tokenizer.encode(template.render(plain), add_special_tokens=False)
-
-        characters = sum(len(turn.content) for turn in turns)
-        return await self._tokenize(tokenize, "messages", characters, len(turns) * TURN_CHARACTERS)
-
-    async def _tokens(self, ask: CompletionAsk) -> list[int]:
-        if not isinstance(ask.prompt, str):
-            return ask.prompt
-        if self._tokenizer is None:
-            raise BadField("prompt", "this model has no tokenizer: send token ids")
-        text = check_unicode(ask.prompt, "prompt")
-        # A client that renders the chat template itself has already written the BOS.
-        bare = not (self._bos and text.startswith(self._bos))
-        tokenize = partial(self._tokenizer.encode, text, add_special_tokens=bare)
-        return await self._tokenize(tokenize, "prompt", len(text), 0)
-
-    async def _tokenize(
-        self, tokenize: Callable[[], list[int]], param: str, characters: int, framing: int
-    ) -> list[int]:
-        if (
-            self._tokenizer
-            and (fewest := self._tokenizer.fewest_tokens(characters)) >= self.context
-        ):
-            raise ContextExceeded(param, self.context, f"at least {fewest}")
-        if characters + framing <= INLINE_CHARACTERS:
-            return tokenize()
-        return await asyncio.to_thread(tokenize)
-
-    def _sampling(self, ask: Ask) -> Sampling:
-        chosen = self.sampling_defaults | ask.stated()
+    def _sampling(self, options: Options) -> Sampling:
+        chosen = self.sampling_defaults | options.stated()
         chosen["top_k"] = max(chosen["top_k"], 0)
-        seed = secrets.randbits(64) if ask.seed is None else ask.seed
+        seed = secrets.randbits(64) if options.seed is None else options.seed
         return Sampling(**chosen, seed=(seed + 2**63) % 2**64 - 2**63)
+
+
+def _for_choice(sampling: Sampling, choice: int) -> Sampling:
+    """The first is the answer that the seed gives alone. The others are no other seed's first."""
+    if not choice:
+        return sampling
+    digest = hashlib.blake2b(b"%d %d" % (sampling.seed, choice), digest_size=8).digest()
+    return replace(sampling, seed=int.from_bytes(digest, signed=True))
+
+
+async def _off_the_loop_if(effort: int, work: Callable[[], Result]) -> Result:
+    return await asyncio.to_thread(work) if effort > INLINE_CHARACTERS else work()
 
 
 def sampling_defaults(description: pb.ModelDescription, options: GatewayOptions) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tasuki.settings import GatewayOptions
 from tasuki.wire.convert import request_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.admission import Admission, Ticket
-from tasuki_gateway.answer import Answer
+from tasuki_gateway.choice import Choice
 from tasuki_gateway.member import Member
 from tasuki_gateway.routing import Route, Speeds, Wanted, promise, route
 from tasuki_gateway.served_model import ServedModel
@@ -70,13 +70,13 @@ class Team:
     def note_load(self) -> None:
         self._speeds = self._elsewhere = None
 
-    def enter(self, ticket: Ticket) -> bool:
+    def enter(self, ticket: Ticket, count: int) -> bool:
         if self._elsewhere is None:
             self._elsewhere = Counter()
             for load in (member.load for member in self.decoders):
                 for batch, counts in ((False, load.other_interactive), (True, load.other_batch)):
                     self._elsewhere.update({Ticket(x, batch): n for x, n in counts.items()})
-        return self.admission.enter(ticket, self._places, self._elsewhere)
+        return self.admission.enter(ticket, self._places, self._elsewhere, count)
 
     async def find_pages(self, request: Request, directory: Directory | None) -> dict[str, int]:
         """The prompt's cached tokens, by worker. Redis is asked only if there is a choice."""
@@ -101,16 +101,22 @@ class Team:
         wanted = Wanted(length, request.max_tokens, request.batch, cached, time.monotonic())
         return route(wanted, decoders, prefills, self._mean_speeds()), wanted
 
-    def send(self, answer: Answer, request: Request, chosen: Route, wanted: Wanted) -> None:
+    def send(self, choices: list[Choice], request: Request, chosen: Route, wanted: Wanted) -> None:
+        """`request` is the first choice's. The others follow it, and so have its prompt's pages."""
         promise(chosen, wanted)
-        call = self.members[chosen.decode.id].decode
+        call, keeps = self.members[chosen.decode.id].decode, self._prefill_keeps()
         assert call
-        submission = pb.Submission(
-            request=request_to_wire(replace(request, prefill_keeps=self._prefill_keeps())),
-            prefill_worker=chosen.prefill.id if chosen.prefill else None,
-            prefix=pb.Prefix(**asdict(chosen.prefix)) if chosen.prefix else None,
-        )
-        call.submit(answer, submission)
+        for choice in choices:
+            leads = choice is choices[0]
+            submission = pb.Submission(
+                request=request_to_wire(
+                    replace(request if leads else choice.request, prefill_keeps=keeps)
+                ),
+                prefill_worker=chosen.prefill.id if chosen.prefill else None,
+                prefix=pb.Prefix(**asdict(chosen.prefix)) if chosen.prefix else None,
+                leader="" if leads else request.id,
+            )
+            call.submit(choice, submission)
 
     def _prefill_keeps(self) -> bool:
         """Each role keeps prompts in proportion to its memory, so that the two are one cache."""

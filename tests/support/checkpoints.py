@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from tests.support import templates
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BEGIN, END, SECOND_END = 256, 257, 258
 TEMPLATE = "{% for m in messages %}<|begin|>{{ m.role }}:{{ m.content }}{% endfor %}"
@@ -91,8 +93,7 @@ CHAINS = [
 POISON = ord("#")  # makes every number NaN
 
 
-def write_scripted(folder):
-    size = 264
+def write_scripted(folder, chains=CHAINS, size=264):
     config = transformers.LlamaConfig(
         vocab_size=size,
         hidden_size=size,
@@ -108,13 +109,34 @@ def write_scripted(folder):
         parameter.data.fill_("norm" in name)
     model.model.embed_tokens.weight.data = torch.eye(size)
     model.model.embed_tokens.weight.data[POISON] = torch.nan
-    for chain in CHAINS:
+    for chain in chains:
         for token, following in pairwise(chain):
             model.lm_head.weight.data[following, token] = 4
     model.to(torch.bfloat16).save_pretrained(folder)
     write_tokenizer(folder)
     generation = {"eos_token_id": [SECOND_END], "temperature": 0.6, "top_k": 20}
     (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+# An agent's answers, each of which follows from the prompt's last character.
+WEATHER = '\n{"name": "weather", "argu', 'ments": {"city": "Pa', 'ris"}}\n'
+TIME = '\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+SPEECHES = {
+    "?": ["<think>", "\nLet me", " see.\n", "</think>", "\n\nIt is", " sunny."],
+    "!": ["Looking.\n", "<tool_call>", *WEATHER, "</tool_call>", TIME],
+    "$": ['<tool_call>{"name": "shell", "arguments": ', '{"input": "ls \\"a\\""}}</tool_call>'],
+    "%": ['<tool_call>{"name": "files__list"', ', "arguments": {}}</tool_call>'],
+}
+
+
+def write_agent(folder):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([word for speech in SPEECHES.values() for word in speech])
+    chains = [[ord(x), *map(tokenizer.token_to_id, words), END] for x, words in SPEECHES.items()]
+    write_scripted(folder, chains, size=288)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(templates.HERMES)
     return folder
 
 

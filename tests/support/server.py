@@ -1,5 +1,6 @@
 """`tasuki serve`, as a user runs it."""
 
+import functools
 import json
 import re
 import signal
@@ -92,6 +93,12 @@ class Client:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = tls
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic  # a machine that runs only the GPU tests may lack it
+
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
 
     def call(self, route, body=None, headers=None):
         """Status, headers and text. A body that is not bytes is sent as JSON."""

@@ -116,7 +116,7 @@ def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) ->
         sequence = Sequence("", Request("", (0,) * tokens, 1), 0, [])
         sequence.pages = list(range(cache.pages_for(tokens)))
         began = time.monotonic()
-        runner.launch((sequence.plan_to(tokens),)).read()
+        runner.launch((sequence.plan_to(tokens),)).sampled.read()
         return time.monotonic() - began
 
     tokens = min(2 * limits.smallest_chunk, limits.prompt_tokens, limits.context)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
-from tasuki.engine.runner import Runner
-from tasuki.kernels.interface import Sampled
+from tasuki.engine.runner import Launched, Runner
 from tasuki.scheduling.events import Event
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.steps import Plan
@@ -19,8 +18,8 @@ Outbox: TypeAlias = Callable[[list[Event]], object]
 @dataclass(frozen=True, slots=True)
 class Step:
     plan: Plan
-    sampled: Sampled
-    launched: float
+    launched: Launched
+    began: float
 
 
 class Engine:
@@ -57,19 +56,19 @@ class Engine:
         plan = self._scheduler.plan(now)
         self._publish(outbox)
         running, self._running = self._running, None
-        launched = Step(plan, self._runner.launch(plan), now) if plan else None
+        step = Step(plan, self._runner.launch(plan), now) if plan else None
         if running:
             self._apply(running, outbox)
-        if launched and launched.sampled.done():
-            self._apply(launched, outbox)
+        if step and step.launched.sampled.done():
+            self._apply(step, outbox)
         else:
-            self._running = launched
+            self._running = step
         return bool(plan or running)
 
     def _apply(self, step: Step, outbox: Outbox) -> None:
-        tokens = step.sampled.read()
-        began, self._last_ended = max(step.launched, self._last_ended), time.monotonic()
-        self._scheduler.apply(step.plan, tokens, began, self._last_ended)
+        tokens, scores = step.launched.sampled.read(), step.launched.scores()
+        began, self._last_ended = max(step.began, self._last_ended, scores), time.monotonic()
+        self._scheduler.apply(step.plan, tokens, began, self._last_ended, scores)
         self._publish(outbox)
 
     def _obey(self, patience: float | None) -> bool:

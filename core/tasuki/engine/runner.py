@@ -1,12 +1,24 @@
 """Launches plans on a model."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
+from torch import Tensor
 
 from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled
 from tasuki.model.penalties import History, penalise
-from tasuki.request import Request
+from tasuki.model.scoring import Scoring, Wanted
+from tasuki.model.steering import FORBIDDING, add_biases, keep_only
+from tasuki.request import Score
 from tasuki.scheduling.sequence import Chunk, Sequence
 from tasuki.scheduling.steps import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Launched:
+    sampled: Sampled
+    scores: Callable[[], list[Score]]  # in the order that `Scheduler.apply` takes them
 
 
 class Runner:
@@ -16,40 +28,73 @@ class Runner:
         self._sampled: Sampled | None = None
         self._places: dict[Sequence, int] = {}  # of each sequence's token in `_sampled`
 
-    def launch(self, plan: Plan) -> Sampled:
+    def launch(self, plan: Plan) -> Launched:
         """Tokens that have not been read yet must all be from the previous launch."""
         carried = {c.sequence: self._places[c.sequence] for c in plan if _is_carried(c)}
         logits = self._model.forward(make_batch(plan, self._page_size, carried))
         sampling = [chunk for chunk in plan if chunk.samples]
+        scoring = Scoring(logits, wanted) if (wanted := _scores_wanted(plan, sampling)) else None
+        self._penalise(logits, sampling, carried)
+        self._steer(logits, sampling, carried)
+        draws = [Draw(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
+        self._sampled = self._model.sample(draws)
+        self._places = {chunk.sequence: row for row, chunk in enumerate(sampling)}
+        return Launched(self._sampled, scoring.finish(self._sampled.tokens) if scoring else list)
+
+    def rest(self) -> float | None:
+        return self._model.rest()
+
+    def _penalise(
+        self, logits: Tensor, sampling: list[Chunk], carried: dict[Sequence, int]
+    ) -> None:
         histories = [
-            History(row, s.request.sampling, s.tokens, _asked(s.request), carried.get(s))
+            History(row, s.request.sampling, s.tokens, s.request.asked, carried.get(s))
             for row, s in enumerate(chunk.sequence for chunk in sampling)
             if s.request.sampling.penalised
         ]
         if histories:
             penalise(logits, histories, self._sampled.tokens if self._sampled else None)
-        draws = [Draw(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
-        self._sampled = self._model.sample(draws)
-        self._places = {chunk.sequence: row for row, chunk in enumerate(sampling)}
-        return self._sampled
 
-    def rest(self) -> float | None:
-        return self._model.rest()
-
-
-def _asked(request: Request) -> int:
-    return len(request.prompt) - request.resumed
+    def _steer(self, logits: Tensor, sampling: list[Chunk], carried: dict[Sequence, int]) -> None:
+        """A grammar waits for the step before, but the device already has this one to work on."""
+        biases: list[tuple[int, int, float]] = []
+        allowed: dict[int, bytes] = {}
+        previous: list[int | None] = []
+        for row, chunk in enumerate(sampling):
+            sequence, request = chunk.sequence, chunk.sequence.request
+            if request.logit_bias:
+                biases += [(row, *each) for each in request.logit_bias]
+            if request.min_tokens and chunk.end - request.asked < request.min_tokens:
+                biases += [(row, token, FORBIDDING) for token in request.stop_tokens]
+            if sequence.guide:
+                if sequence in carried and self._sampled and not previous:
+                    previous = self._sampled.read()
+                latest = previous[carried[sequence]] if sequence in carried else None
+                allowed[row] = sequence.guide.allowed(sequence.tokens, request.asked, latest)
+        if biases:
+            add_biases(logits, biases)
+        if allowed:
+            keep_only(logits, allowed)
 
 
 def _is_carried(chunk: Chunk) -> bool:
     return chunk.end > len(chunk.sequence.tokens)
 
 
+def _scores_wanted(plan: Plan, sampling: list[Chunk]) -> list[Wanted]:
+    asked = enumerate(chunk.sequence.request.logprobs for chunk in sampling)
+    wanted = [Wanted(row, rivals, None) for row, rivals in asked if rivals is not None]
+    scored = ((c.sequence.request, position) for c in plan if c.scored for position in c.scored)
+    for row, (request, position) in enumerate(scored, len(sampling)):
+        wanted.append(Wanted(row, request.logprobs or 0, request.prompt[position + 1]))
+    return wanted
+
+
 def make_batch(plan: Plan, page_size: int, carried: dict[Sequence, int]) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
-    starts, picks, carried_rows = [0], [], []
+    starts, picks, scored, carried_rows = [0], [], [], []
     page_table = np.zeros((len(plan), max(len(chunk.sequence.pages) for chunk in plan)), np.int32)
     for row, chunk in enumerate(plan):
         pages, span = chunk.sequence.pages, range(chunk.start, chunk.end)
@@ -60,6 +105,8 @@ def make_batch(plan: Plan, page_size: int, carried: dict[Sequence, int]) -> Batc
             tokens.append(0)
         positions += span
         slots += [pages[at // page_size] * page_size + at % page_size for at in span]
+        if chunk.scored:
+            scored += [starts[-1] + at - chunk.start for at in chunk.scored]
         starts.append(len(tokens))
         if chunk.samples:
             picks.append(len(tokens) - 1)
@@ -69,7 +116,7 @@ def make_batch(plan: Plan, page_size: int, carried: dict[Sequence, int]) -> Batc
         slots=_indices(slots),
         starts=_indices(starts),
         page_table=page_table,
-        picks=_indices(picks),
+        picks=_indices(picks + scored),
         carried=_indices(carried_rows + list(carried.values())).reshape(2, -1),
     )
 

@@ -149,7 +149,7 @@ class Model(Protocol):
         """The picked rows' float32 logits, which may be changed in place before `sample`."""
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
-        """A token for each row of the last logits."""
+        """A token for each of the first rows of the last logits."""
 
     def rest(self) -> float | None:
         """There is no work for now, so other workers may have the hardware. If the model has chores

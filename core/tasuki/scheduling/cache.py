@@ -20,12 +20,11 @@ class KvCache:
         return -(-tokens // self.page_size)
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """The last known token never counts: it must be computed to give logits."""
-        return len(self._find(sequence, 0, len(sequence.tokens) - 1)) * self.page_size
+        return len(self._find(sequence, 0, sequence.reusable)) * self.page_size
 
     def reserve(self, sequence: Sequence, spare: int) -> bool:
         """Give it pages for its known tokens and the next, if `spare` would still be free."""
-        found = self._find(sequence, 0, len(sequence.tokens) - 1)
+        found = self._find(sequence, 0, sequence.reusable)
         self.pool.retain(found)
         fresh = self.pages_for(len(sequence.tokens) + 1) - len(found)
         if fresh + spare > self.pool.free:
@@ -52,7 +51,7 @@ class KvCache:
     def catch_up(self, sequence: Sequence) -> None:
         """Swap in pages that others have computed since it reserved its own."""
         first = sequence.computed // self.page_size
-        if found := self._find(sequence, first, len(sequence.tokens) - 1):
+        if found := self._find(sequence, first, sequence.reusable):
             replaced = slice(first, first + len(found))
             self.pool.retain(found)
             self.pool.release(sequence.pages[replaced])
@@ -67,7 +66,7 @@ class KvCache:
     def next_name(self, sequence: Sequence) -> bytes | None:
         """Of the page that it would compute next, if another's copy of that would do."""
         index = sequence.planned // self.page_size
-        reusable = (index + 1) * self.page_size < len(sequence.tokens)
+        reusable = (index + 1) * self.page_size <= sequence.reusable
         return self._name(sequence, index) if reusable else None
 
     def publish(self, sequence: Sequence, start: int) -> None:

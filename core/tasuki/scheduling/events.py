@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tasuki.request import Finish, PromptReport, Request
+from tasuki.request import Finish, PromptReport, Request, Score
 from tasuki.scheduling.sources import Source
 
 
@@ -13,6 +13,15 @@ class Token:
     token: int
     finish: Finish | None = None
     report: PromptReport | None = None  # with the first token, and again whenever it has changed
+    score: Score | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """The next token of a prompt."""
+
+    id: str
+    score: Score
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,7 @@ class Failed:
 class FirstToken:
     token: int
     report: PromptReport
+    score: Score | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,4 +77,4 @@ class Abandoned:
     id: str
 
 
-Event: TypeAlias = Token | Failed | Ready | Fetch | Abandoned
+Event: TypeAlias = Token | Scored | Failed | Ready | Fetch | Abandoned

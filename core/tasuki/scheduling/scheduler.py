@@ -16,16 +16,26 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from tasuki.request import Request
+from tasuki.request import Request, Score
 from tasuki.scheduling.cache import KvCache
-from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, FirstToken, Ready, Token
+from tasuki.scheduling.events import (
+    Abandoned,
+    Event,
+    Failed,
+    Fetch,
+    FirstToken,
+    Ready,
+    Scored,
+    Token,
+)
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.sequence import Sequence
+from tasuki.scheduling.sequence import Guide, Sequence
 from tasuki.scheduling.sources import Outlook, Source, Sourcing
 from tasuki.scheduling.steps import Limits, Plan, StepPlanner
 from tasuki.scheduling.turns import Turns, first_to_yield
 
 FETCHING_SHARE = 0.5  # of the pool: pages that wait on a peer do no work meanwhile
+NOT_FINITE = "the model's output was not finite"
 
 
 @dataclass(frozen=True)
@@ -75,15 +85,20 @@ class Scheduler:
         now: float,
         sourcing: Sourcing | None = None,
         hold_from: int | None = None,
+        guide: Guide | None = None,
+        leader: str = "",
     ) -> None:
-        """With `hold_from`, stop at the first token and offer a peer the pages from that index."""
+        """With `hold_from`, stop at the first token and offer a peer the pages from that index.
+        With a `leader`, wait until that has computed the prompt, which the two have in common."""
         prompt, limits = request.prompt, self._limits
         if not 0 < len(prompt) < limits.context or max(prompt) >= limits.vocabulary:
             self._events.append(Failed(id, "the prompt is outside this worker's limits"))
             return
         sequence = self._enter(id, request, now, hold_from)
-        sequence.sourcing = sourcing
-        sequence.expected_s = self.pace.seconds(self.cache.cached_tokens(sequence), len(prompt))
+        sequence.sourcing = None if sequence.scoring else sourcing  # a peer sends pages, not logits
+        sequence.guide, sequence.leader = guide, self._sequences.get(leader)
+        if not sequence.leader:
+            sequence.expected_s = self.pace.seconds(self.cache.cached_tokens(sequence), len(prompt))
         self._waiting.append(sequence)
 
     def export(self, id: str, request: Request, now: float, hold_from: int) -> None:
@@ -121,29 +136,44 @@ class Scheduler:
         self._steps_planned += bool(plan)
         return plan
 
-    def apply(self, plan: Plan, tokens: Iterable[int | None], began: float, now: float) -> None:
+    def apply(
+        self,
+        plan: Plan,
+        tokens: Iterable[int | None],
+        began: float,
+        now: float,
+        scores: Iterable[Score] = (),
+    ) -> None:
         """Steps are applied in order. `tokens` has one for each chunk that samples, or None where
-        its logits were not finite."""
+        its logits were not finite. `scores` are for those that want one, and then for prompts."""
         self._steps_applied += 1
         spans = [(chunk.start, chunk.end) for chunk in plan]
         self.pace.record(spans, now - began, self._limits.smallest_chunk)
-        sampled = iter(tokens)
+        sampled, scoring = iter(tokens), iter(scores)
+        drawn = {
+            c.sequence: next(scoring)
+            for c in plan
+            if c.samples and c.sequence.request.logprobs is not None
+        }
         for chunk in plan:
             sequence, token = chunk.sequence, next(sampled) if chunk.samples else None
+            if chunk.scored:
+                self._events += [Scored(sequence.id, next(scoring)) for _ in chunk.scored]
             sequence.advance_to(chunk.end)
             sequence.awaited -= chunk.samples
-            if self._sequences.get(sequence.id) is not sequence:  # it ended while the step ran
+            if not self._is_live(sequence):  # it ended while the step ran
                 if not sequence.in_flight:
                     self.cache.release(sequence)
             elif chunk.samples and token is None:
-                self._events.append(Failed(sequence.id, "the model's output was not finite"))
+                problem = sequence.guide.problem if sequence.guide else None
+                self._events.append(Failed(sequence.id, problem or NOT_FINITE))
                 self.cancel(sequence.id)
             else:
                 self.cache.publish(sequence, chunk.start)
                 if token is None:
                     self._offer(sequence)
                 else:
-                    self._sampled(sequence, token, now)
+                    self._sampled(sequence, token, drawn.get(sequence), now)
 
     def receive_first_token(self, fetch: Fetch, first: FirstToken, transport: str) -> None:
         """The peer's token counts at once, since it does not depend on the copy."""
@@ -152,7 +182,7 @@ class Scheduler:
             sequence.peer_report = replace(
                 first.report, queue_ms=queue_ms, prefill_worker=fetch.peer, transport=transport
             )
-            self._write(sequence, first.token)
+            self._write(sequence, first.token, first.score)
 
     def confirm_fetch(self, fetch: Fetch, pages: int, transfer_ms: float) -> None:
         """That many of its pages were copied, while the peer held them."""
@@ -191,6 +221,15 @@ class Scheduler:
         self._turns.enter(sequence)
         return sequence
 
+    def _is_live(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.id) is sequence
+
+    def _follows(self, sequence: Sequence) -> bool:
+        leader = sequence.leader
+        return bool(
+            leader and self._is_live(leader) and leader.furthest < len(leader.request.prompt)
+        )
+
     def _wanting(self) -> list[Sequence]:
         context = self._limits.context
         return [s for s in self._running if not s.at_limit(s.length, context)]
@@ -225,8 +264,8 @@ class Scheduler:
 
     def _admit(self, now: float) -> bool:
         """Strictly in turn, so that small requests cannot starve a large one of pages."""
-        while self._waiting:
-            sequence = self._turns.next_to_admit(self._waiting, self._running + self._fetching)
+        while free := [each for each in self._waiting if not self._follows(each)]:
+            sequence = self._turns.next_to_admit(free, self._running + self._fetching)
             if self._too_much_to_fetch(sequence):
                 break
             if self._reserve(sequence):
@@ -296,19 +335,21 @@ class Scheduler:
             self._events.append(Ready(sequence.id, pages, last=False))
             sequence.offered = full
 
-    def _sampled(self, sequence: Sequence, token: int, now: float) -> None:
+    def _sampled(self, sequence: Sequence, token: int, score: Score | None, now: float) -> None:
         if sequence.started is not None and not sequence.written:
             sequence.report.prefill_ms = (now - sequence.started) * 1000
         if sequence.offered is None:
-            self._write(sequence, token)
+            self._write(sequence, token, score)
             return
         self._running.remove(sequence)
         pages = tuple(sequence.pages[sequence.offered : self.cache.pages_for(sequence.computed)])
-        self._events.append(Ready(sequence.id, pages, True, FirstToken(token, sequence.report)))
+        self._events.append(
+            Ready(sequence.id, pages, True, FirstToken(token, sequence.report, score))
+        )
 
-    def _write(self, sequence: Sequence, token: int) -> None:
+    def _write(self, sequence: Sequence, token: int, score: Score | None) -> None:
         sequence.tokens.append(token)
         finish = sequence.ending(self._limits.context)
-        self._events.append(Token(sequence.id, token, finish, sequence.revised_report()))
+        self._events.append(Token(sequence.id, token, finish, sequence.revised_report(), score))
         if finish:
             self.cancel(sequence.id)

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from tasuki.request import Finish, PromptReport, Request
 from tasuki.scheduling.events import Fetch
@@ -10,6 +11,16 @@ from tasuki.scheduling.sources import Sourcing
 # A prompt is due this many times its own compute after it arrives. Earliest due goes first, so a
 # short prompt passes a long one, and only those that arrive before the long one is due can pass.
 PATIENCE = 2
+
+
+class Guide(Protocol):
+    """Follows an answer through its request's grammar."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it allows nothing."""
+
+    def allowed(self, tokens: "array[int]", start: int, latest: int | None) -> bytes: ...
 
 
 @dataclass(eq=False)
@@ -21,10 +32,13 @@ class Sequence:
     expected_s: float = 0.0  # to compute what was not cached when it arrived
     sourcing: Sourcing | None = None  # asked once
     offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
+    guide: Guide | None = None
+    leader: "Sequence | None" = None  # has the same prompt, which this one leaves to it
     tokens: "array[int]" = field(init=False)
     computed: int = 0
     planned: int = 0  # `computed`, and the positions in steps that have not been applied yet
     awaited: int = 0  # tokens that those steps are sampling
+    scored: int = 0  # positions whose logits have been planned to score the prompt
     furthest: int = 0  # the most that was ever computed, which preemption does not undo
     pages: list[int] = field(default_factory=list)
     found: int = 0  # of its pages, those that were cached here before it came
@@ -57,6 +71,15 @@ class Sequence:
         return len(self.tokens) + self.awaited
 
     @property
+    def scoring(self) -> bool:
+        return self.request.scores_prompt and self.scored < len(self.request.prompt) - 1
+
+    @property
+    def reusable(self) -> int:
+        """Positions that a cache may supply: not those that must give logits, as the last must."""
+        return self.scored if self.scoring else len(self.tokens) - 1
+
+    @property
     def in_flight(self) -> bool:
         return self.planned > self.computed
 
@@ -85,7 +108,11 @@ class Sequence:
         self.furthest = max(self.furthest, position)
 
     def plan_to(self, end: int) -> "Chunk":
-        chunk = Chunk(self, self.planned, end, samples=end == self.length)
+        scored = None
+        if self.scoring:
+            scored = range(self.scored, min(end, len(self.request.prompt) - 1))
+            self.scored += len(scored)
+        chunk = Chunk(self, self.planned, end, end == self.length, scored)
         self.planned = end
         self.awaited += chunk.samples
         return chunk
@@ -118,3 +145,4 @@ class Chunk:
     start: int
     end: int
     samples: bool  # the token at position `end`
+    scored: range | None = None  # positions that score the prompt's next token

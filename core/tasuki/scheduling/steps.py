@@ -34,7 +34,8 @@ class StepPlanner:
         foremost = [s for s in wanting if not s.request.batch] or wanting
         streams = [s.plan_to(s.length) for s in foremost if s.decoding]
         budget = min(self.limits.prompt_tokens, self.pace.slack if streams else float("inf"))
-        prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk))
+        spare = self.limits.sequences - len(wanting)
+        prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk, spare))
         if len(foremost) < len(wanting):
             used = sum(chunk.end - chunk.start for chunk in streams + prompts)
             rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used
@@ -42,12 +43,18 @@ class StepPlanner:
             extra = [s.plan_to(s.length) for s in [s for s in batch if s.decoding][: max(rows, 0)]]
             streams += extra
             if rows > len(extra):
-                prompts += self._prompts(batch, rows - len(extra), 1)
+                spare -= sum(len(chunk.scored or ()) for chunk in prompts)
+                prompts += self._prompts(batch, rows - len(extra), 1, max(spare, 0))
         return (*streams, *prompts)
 
-    def _prompts(self, sequences: list[Sequence], budget: float, least: int) -> Iterator[Chunk]:
+    def _prompts(
+        self, sequences: list[Sequence], budget: float, least: int, spare: int
+    ) -> Iterator[Chunk]:
         """The first always advances. Others join it only if they can finish, since a part of a
-        prompt would delay the first tokens of this step and bring none of its own."""
+        prompt would delay the first tokens of this step and bring none of its own.
+
+        Each sequence has a row of logits, and prompts that are being scored share the `spare` ones.
+        """
         prompts = self.turns.order_prompts(s for s in sequences if s.prompting)
         if not prompts:
             return
@@ -62,6 +69,9 @@ class StepPlanner:
             if not least and sequence.length - start > affordable:
                 return
             end = min(sequence.length, start + min(affordable, self.limits.prompt_tokens))
+            if sequence.scoring:
+                end = min(end, start + 1 + spare)
+                spare -= end - start - 1
             work = self.pace.work(start, end)
             budget, least = budget - work, 0
             self.turns.charge(sequence, work)

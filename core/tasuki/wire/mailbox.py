@@ -20,6 +20,10 @@ class Mailbox(Generic[Item]):
         self._items.append(item)
         self._filled.set()
 
+    def wake(self) -> None:
+        """The reader's next take does not wait, though it may give nothing."""
+        self._filled.set()
+
     async def take(self, most: int) -> list[Item]:
         await self._filled.wait()
         taken, self._items = self._items[:most], self._items[most:]

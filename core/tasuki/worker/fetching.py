@@ -13,7 +13,7 @@ import structlog
 from tasuki.engine.loop import Command
 from tasuki.scheduling.events import Fetch, FirstToken
 from tasuki.wire.channels import describe_failure, read_message
-from tasuki.wire.convert import report_from_wire, request_to_wire
+from tasuki.wire.convert import report_from_wire, request_to_wire, score_from_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import PrefillStub
 from tasuki.worker.links import Link
@@ -88,6 +88,8 @@ class Handoff:
     def _opening(self) -> pb.OpenHandoff:
         fetch, source = self._fetch, self._fetch.source
         request = replace(fetch.request, prompt=fetch.request.prompt[: source.end])
+        if not fetch.computes:
+            request = replace(request, grammar="")
         prefix = pb.Prefix(**asdict(source.prefix)) if source.prefix else None
         return pb.OpenHandoff(
             request=request_to_wire(request), first_page=fetch.first_page, prefix=prefix
@@ -110,7 +112,8 @@ class Handoff:
         while not last:
             reply = await read_message(call)
             if reply.HasField("first_token"):
-                self._deliver(FirstToken(reply.first_token, report_from_wire(reply.report)))
+                report, score = report_from_wire(reply.report), score_from_wire(reply.score)
+                self._deliver(FirstToken(reply.first_token, report, score))
             count, last = len(reply.pages), reply.last
             if count > len(unfilled) or (last and self._fetch.computes and count < len(unfilled)):
                 raise ConnectionError("the peer named the wrong number of pages")

@@ -8,23 +8,22 @@ from typing import TypeAlias
 
 import grpc
 
-from tasuki.engine.loop import Command
 from tasuki.scheduling.events import Failed, Ready
-from tasuki.wire.convert import report_to_wire
+from tasuki.wire.convert import report_to_wire, score_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki.worker.worker import News, Worker
+from tasuki.worker.worker import Begin, News, Worker
 
 HandoffContext: TypeAlias = "grpc.aio.ServicerContext[pb.HandoffRequest, pb.HandoffReply]"
 
 
 async def hold_pages(
-    worker: Worker, context: HandoffContext, begin: Callable[[str, pb.OpenHandoff], Command]
+    worker: Worker, context: HandoffContext, begin: Callable[[str, pb.OpenHandoff], Begin]
 ) -> None:
-    """`begin` gives the command that starts the hold, under the id that it is passed."""
+    """`begin` gives what starts the hold, under the id that it is passed."""
     opening = await _expect(context, "open")
     hold, reading = uuid.uuid4().hex, ExitStack()
     news: asyncio.Queue[News] = asyncio.Queue()  # at most an entry for each page of the prompt
-    worker.start(hold, begin(hold, opening.open), news.put_nowait)
+    worker.start(hold, opening.open.request.grammar, begin(hold, opening.open), news.put_nowait)
     try:
         while isinstance(event := await news.get(), Ready):
             reading.enter_context(worker.transports.being_read())
@@ -49,8 +48,11 @@ async def _expect(context: HandoffContext, step: str) -> pb.HandoffRequest:
 
 
 def _reply(ready: Ready) -> pb.HandoffReply:
-    reply = pb.HandoffReply(pages=ready.pages, last=ready.last)
-    if first := ready.first_token:
-        reply.first_token = first.token
-        reply.report.CopyFrom(report_to_wire(first.report))
-    return reply
+    first = ready.first_token
+    return pb.HandoffReply(
+        pages=ready.pages,
+        last=ready.last,
+        first_token=first.token if first else None,
+        report=report_to_wire(first.report) if first else None,
+        score=score_to_wire(first.score) if first else None,
+    )

@@ -23,6 +23,7 @@ from tasuki.transfer.choice import Transports
 from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from tasuki.worker.guiding import Guides
 from tasuki.worker.service import WorkerService
 from tasuki.worker.upkeep import drain, stay_listed, watch_for_wedging
 from tasuki.worker.worker import Worker
@@ -74,7 +75,8 @@ async def start_worker(settings: WorkerSettings, add_role: AddRole) -> Listening
     digest = hashlib.sha256(description.SerializeToString(deterministic=True)).digest()
     nixl = transports.agent.advertised if transports.agent else None
     identity.MergeFrom(pb.Identity(description_digest=digest, nixl=nixl))
-    worker = Worker(identity, settings, loaded.engine, loaded.memory, transports)
+    guides = Guides(files, loaded.limits.vocabulary)
+    worker = Worker(identity, settings, loaded.engine, loaded.memory, transports, guides)
 
     server = internal_server(settings.cluster)
     add_WorkerServicer_to_server(WorkerService(worker, description), server)

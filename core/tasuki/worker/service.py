@@ -9,14 +9,13 @@ from typing import Any
 
 import grpc
 
-from tasuki.engine.loop import Command
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.transfer.streamed import stream_pages
 from tasuki.wire.convert import request_from_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import WorkerServicer
 from tasuki.worker.holding import HandoffContext, hold_pages
-from tasuki.worker.worker import Worker
+from tasuki.worker.worker import Begin, Worker
 
 LOAD_INTERVAL_S, IDLE_INTERVAL_S = 0.1, 1.0
 
@@ -46,9 +45,9 @@ class WorkerService(WorkerServicer):
         return pb.WorkerStatus(**asdict(self._worker.engine.load), links=links)
 
     async def Export(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
-        def begin(hold: str, opening: pb.OpenHandoff) -> Command:
+        def begin(hold: str, opening: pb.OpenHandoff) -> Begin:
             request, now = request_from_wire(opening.request), time.monotonic()
-            return lambda scheduler: scheduler.export(hold, request, now, opening.first_page)
+            return lambda scheduler, _: scheduler.export(hold, request, now, opening.first_page)
 
         await hold_pages(self._worker, context, begin)
 

@@ -9,17 +9,21 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from tasuki.engine.loop import Command, Engine
+from tasuki.engine.loop import Engine
 from tasuki.kernels.pages import PageMemory
-from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, Ready, Token
+from tasuki.model.grammars import BadGrammar
+from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, Ready, Scored, Token
 from tasuki.scheduling.scheduler import Scheduler
+from tasuki.scheduling.sequence import Guide
 from tasuki.settings import WorkerSettings
 from tasuki.transfer.choice import Transports
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.fetching import Handoff
+from tasuki.worker.guiding import Guides
 from tasuki.worker.links import Links
 
-News: TypeAlias = Token | Ready | Failed
+Begin: TypeAlias = Callable[[Scheduler, Guide | None], None]  # makes a sequence
+News: TypeAlias = Token | Scored | Ready | Failed
 Answer = TypeVar("Answer")
 
 
@@ -37,6 +41,7 @@ class Worker:
         engine: Engine,
         memory: PageMemory,
         transports: Transports,
+        guides: Guides,
     ) -> None:
         self.identity = identity
         self.options = settings.options
@@ -48,6 +53,8 @@ class Worker:
         self.open_requests: Counter[Opener] = Counter()
         self._listeners: dict[str, Callable[[News], None]] = {}
         self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._guides = guides
+        self._compiling: set[asyncio.Task[None]] = set()
         self._idle_since = 0.0
         self._stirred = asyncio.Event()
 
@@ -80,11 +87,15 @@ class Worker:
         finally:
             self.engine.stop()
 
-    def start(self, id: str, command: Command, listener: Callable[[News], None]) -> None:
-        """Run a command that makes a sequence. The caller must `cancel` it, even once it ends."""
+    def start(self, id: str, grammar: str, begin: Begin, listener: Callable[[News], None]) -> None:
+        """The caller must `cancel` the sequence, even once it ends."""
         self._listeners[id] = listener
-        self.engine.submit(command)
         self._stirred.set()
+        if grammar:
+            self._compiling.add(task := asyncio.create_task(self._start_guided(id, grammar, begin)))
+            task.add_done_callback(self._compiling.discard)
+        else:
+            self.engine.submit(lambda scheduler: begin(scheduler, None))
 
     def cancel(self, id: str) -> None:
         if self._listeners.pop(id, None):
@@ -97,6 +108,15 @@ class Worker:
         answer.set_running_or_notify_cancel()
         self.engine.submit(lambda scheduler: answer.set_result(question(scheduler)))
         return await asyncio.wrap_future(answer)
+
+    async def _start_guided(self, id: str, grammar: str, begin: Begin) -> None:
+        try:
+            guide = await self._guides.make(grammar)
+        except BadGrammar:  # the gateway has checked all but what depends on the vocabulary
+            self._dispatch([Failed(id, "the grammar is too complex to follow")])
+        else:
+            if id in self._listeners:
+                self.engine.submit(lambda scheduler: begin(scheduler, guide))
 
     def _dispatch(self, events: list[Event]) -> None:
         for event in events:

@@ -1,9 +1,8 @@
 """The routes."""
 
-import json
-from collections.abc import Callable
 from functools import partial
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -15,7 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tasuki.settings import GatewayOptions
 from tasuki_gateway.answer import Arrival
-from tasuki_gateway.ask import ChatAsk, CompletionAsk, parse
+from tasuki_gateway.apis import chat, completions, messages, messages_input, openai, responses
+from tasuki_gateway.apis.interface import Api
 from tasuki_gateway.errors import (
     ApiError,
     BadField,
@@ -24,10 +24,9 @@ from tasuki_gateway.errors import (
     ClientGone,
     Unauthenticated,
 )
+from tasuki_gateway.fields import Json, load_json, parse
 from tasuki_gateway.gateway import Gateway, arrive
-from tasuki_gateway.http import openai
-from tasuki_gateway.http.openai import Delivery, Json, Replies
-from tasuki_gateway.http.responses import (
+from tasuki_gateway.http.sending import (
     AnswerResponse,
     EventStreamResponse,
     JsonResponse,
@@ -35,14 +34,23 @@ from tasuki_gateway.http.responses import (
 )
 from tasuki_gateway.keys import Keys
 
-Reader = Callable[[Json], ChatAsk | CompletionAsk]
+APIS = {
+    "/v1/chat/completions": chat.API,
+    "/v1/completions": completions.API,
+    "/v1/responses": responses.API,
+    "/v1/messages": messages.API,
+}
 
 
 def make_app(gateway: Gateway, options: GatewayOptions) -> Starlette:
     front = HttpFront(gateway, options)
+    posts = {path: partial(front.generate, api) for path, api in APIS.items()}
     routes = [
-        Route("/v1/chat/completions", partial(front.generate, openai.read_chat), methods=["POST"]),
-        Route("/v1/completions", partial(front.generate, openai.read_completion), methods=["POST"]),
+        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+        Route("/v1/messages/count_tokens", front.count_tokens, methods=["POST"]),
+        Route("/tokenize", front.tokenize, methods=["POST"]),
+        Route("/detokenize", front.detokenize, methods=["POST"]),
+        Route("/tokenizer_info", front.tokenizer_info),
         Route("/v1/models", front.models),
         Route("/v1/models/{name:path}", front.model),
         Route("/health", front.health),
@@ -66,8 +74,13 @@ class RequireKey:
             if scope["path"] != "/health":
                 scope["tenant"] = self._keys.tenant(Headers(scope=scope))
         except Unauthenticated as error:
-            app = error_response(error)
+            app = error_response(_api_at(scope["path"]), error)
         await app(scope, receive, send)
+
+
+class Tokens(Struct):
+    tokens: list[int]
+    model: str = ""
 
 
 class HttpFront:
@@ -75,15 +88,38 @@ class HttpFront:
         self._gateway = gateway
         self._options = options
 
-    async def generate(self, read: Reader, request: Request) -> Response:
+    async def generate(self, api: Api, request: Request) -> Response:
         arrival = arrive(request.headers.get("x-request-id"), request.scope["tenant"])
         try:
-            response = await self._start(read, request, arrival)
+            response = await self._start(api, request, arrival)
         except ApiError as error:
             arrival.log("refused", status=error.http_status, why=str(error))
-            response = error_response(error)
+            response = error_response(api, error)
         response.raw_headers.append((b"x-request-id", arrival.id.encode()))
         return response
+
+    async def count_tokens(self, request: Request) -> Response:
+        ask = messages_input.read_uncapped(await self._read_json(request))
+        with self._gateway.using(ask.options.model, request.scope["tenant"]) as model:
+            return JsonResponse({"input_tokens": len(await model.tokenize(ask))})
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await self._read_json(request)
+        ask = chat.read(body) if body.get("messages") else completions.read(body)
+        with self._gateway.using(ask.options.model, request.scope["tenant"]) as model:
+            tokens = await model.tokenize(ask)
+        return JsonResponse(
+            {"count": len(tokens), "max_model_len": model.context, "tokens": tokens}
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        given = parse(await self._read_json(request), Tokens)
+        with self._gateway.using(given.model, request.scope["tenant"]) as model:
+            return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens")})
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        _, team = self._gateway.find_model(request.query_params.get("model", ""))
+        return JsonResponse(team.model.special_tokens)
 
     async def models(self, request: Request) -> Response:
         listed = [openai.model_body(model, name) for name, model in self._gateway.models().items()]
@@ -103,42 +139,37 @@ class HttpFront:
     async def status(self, request: Request) -> Response:
         return JsonResponse(await self._gateway.status())
 
-    async def _start(self, read: Reader, request: Request, arrival: Arrival) -> Response:
-        body = await _read_json(request, self._gateway.largest_body)
-        ask, delivery = read(body), parse(body, Delivery)
+    async def _start(self, api: Api, request: Request, arrival: Arrival) -> Response:
+        body = await self._read_json(request)
+        ask, delivery = api.read(body), parse(body, openai.Delivery)
         answer = await self._gateway.start(arrival, ask)
-        replies = Replies.of(answer.job, isinstance(ask, ChatAsk), delivery)
+        replies = api.replies(answer, ask, body)
         if delivery.stream:
-            return EventStreamResponse(answer, replies, self._options.sse_keep_alive)
-        return AnswerResponse(answer, replies)
+            return EventStreamResponse(answer, api, replies, self._options.sse_keep_alive)
+        return AnswerResponse(answer, api, replies)
+
+    async def _read_json(self, request: Request) -> Json:
+        content, limit = bytearray(), self._gateway.largest_body
+        try:
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > limit:
+                    raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
+        except ClientDisconnect:
+            raise ClientGone("the client left") from None
+        if not isinstance(body := load_json(content, "body"), dict):
+            raise BadField("body", "must be a JSON object")
+        return body
 
 
-async def _read_json(request: Request, limit: int) -> Json:
-    content = bytearray()
-    try:
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > limit:
-                raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
-    except ClientDisconnect:
-        raise ClientGone("the client left") from None
-    try:
-        body = json.loads(content, parse_float=_number)
-    except (ValueError, RecursionError) as error:
-        raise BadField("body", f"is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise BadField("body", "must be a JSON object")
-    return body
-
-
-def _number(text: str) -> float:
-    """JSON has one kind of number, and some clients write 4 as 4.0."""
-    number = float(text)
-    return int(number) if number.is_integer() else number
+def _api_at(path: str) -> Api:
+    """For the shape of its errors."""
+    return messages.API if path.startswith("/v1/messages") else chat.API
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    api = _api_at(request.url.path)
     if isinstance(error, HTTPException):
-        body = openai.error_body(BadRequest(f"{error.detail}: {request.method} {request.url.path}"))
+        body = api.error_body(BadRequest(f"{error.detail}: {request.method} {request.url.path}"))
         return JsonResponse(body, error.status_code, error.headers)
-    return error_response(error if isinstance(error, ApiError) else ApiError("internal error"))
+    return error_response(api, error if isinstance(error, ApiError) else ApiError("internal error"))

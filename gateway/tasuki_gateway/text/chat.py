@@ -1,31 +1,34 @@
 """A conversation as the prompt that the model was trained on."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import replace
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tasuki.errors import StartupError
+from tasuki_gateway.ask import PastCall, Tool, Turn
 from tasuki_gateway.errors import BadField
+from tasuki_gateway.fields import Json
+from tasuki_gateway.text import tool_prompts
+from tasuki_gateway.text.call_formats import FORMATS, HERMES, CallFormat
+from tasuki_gateway.text.parser import Thinking
+from tasuki_gateway.text.sandbox import sandbox
 
-
-class Turn(NamedTuple):
-    role: str
-    content: str
+THINKING = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
+OURS = {"chat_template", "messages", "tools", "documents", "add_generation_prompt", "tokenize"}
+PROBE = Tool(
+    "probe", "probe-description", {"type": "object", "properties": {"key": {"type": "string"}}}
+)
 
 
 class ChatTemplate:
-    """Templates differ in the roles that they accept, and some drop the others in silence. So each
-    is tried at load, and a turn that it would lose is given a role that it keeps."""
+    """Templates differ in what they accept, and some drop the rest in silence. So each is tried at
+    load, and what it would lose is put in a form that it keeps."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         try:
-            self._template = _sandbox().from_string(source, globals=dict(special_tokens))
+            self._template = sandbox().from_string(source, globals=dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the model's chat template is not valid: {error}") from None
         self._opens_with_system = self._keeps("system", "user")
@@ -36,73 +39,120 @@ class ChatTemplate:
         }
         # Many templates print any role that they are given, though the model never saw this one.
         self._knows_developer = "developer" in source and self._keeps("developer", "user")
+        self._own_format = self._format_of(calls=1)
+        self._parallel = bool(self._format_of(calls=2))
+        self.call_format = self._own_format or HERMES
+        self._thinking = next((each for each in THINKING if each.closer in source), None)
 
-    def render(self, turns: Sequence[Turn]) -> str:
+    def render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Json] = (),
+        variables: Json | None = None,
+        add_generation_prompt: bool = True,
+        param: str = "messages",
+    ) -> str:
+        if reserved := (variables or {}).keys() & {*OURS, *self._template.globals}:
+            raise BadField("chat_template_kwargs", f"may not set {min(reserved)}")
+        kept = self._kept_later
+        if tools or any(turn.calls for turn in turns):
+            turns, kept = self._adapt_calls(turns, tools), kept | {"tool"}
+        shown = list(tools) if tools and self._own_format else None
         try:
-            prompt = self._render(self._adapt(turns))
+            prompt = self._render(self._adapt(turns, kept), shown, add_generation_prompt, variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadField("messages", f"the model's chat template refused them: {error}") from None
+            raise BadField(param, f"the model's chat template refused them: {error}") from None
         if not self._shows_user:
-            raise BadField("messages", "the model's chat template leaves out what the user wrote")
+            raise BadField(param, "the model's chat template leaves out what the user wrote")
         return prompt
 
-    def _adapt(self, turns: Sequence[Turn]) -> list[Turn]:
-        groups: list[tuple[str, list[str]]] = []
+    def thinking_after(self, prompt: str) -> Thinking | None:
+        """A prompt may begin the reasoning, or switch it off by ending it."""
+        if not self._thinking or prompt[-99:].rstrip().endswith(self._thinking.closer):
+            return None
+        return self._thinking._replace(begun=prompt[-99:].rstrip().endswith(self._thinking.opener))
+
+    def _adapt_calls(self, turns: Sequence[Turn], tools: Sequence[Json]) -> Sequence[Turn]:
+        if not self._own_format:
+            return tool_prompts.in_plain_words(turns, tools)
+        if not self._parallel:
+            turns = list(tool_prompts.one_call_a_turn(turns))
+        return (
+            list(map(tool_prompts.with_short_ids, turns)) if self._own_format.short_ids else turns
+        )
+
+    def _adapt(self, turns: Sequence[Turn], kept_later: set[str]) -> list[Turn]:
+        groups: list[list[Turn]] = []
         recast_before = False
-        for role, content in turns:
-            if role == "developer" and not self._knows_developer:
-                role = "system"
-            opening = role == "system" and (not groups or groups[-1][0] == role) and len(groups) < 2
-            kept = self._opens_with_system if opening else role in {*self._kept_later, "developer"}
+        for turn in turns:
+            role = "system" if turn.role == "developer" and not self._knows_developer else turn.role
+            before = groups[-1][0].role if groups else None
+            opening = role == "system" and before in (None, role) and len(groups) < 2
+            kept = self._opens_with_system if opening else role in kept_later or role == "developer"
             role = role if kept else "user"
             # Templates allow one opening system turn, and may insist that the others alternate.
-            if groups and groups[-1][0] == role and (opening or recast_before or not kept):
-                groups[-1][1].append(content)
-            else:
-                groups.append((role, [content]))
+            if before != role or not (opening or recast_before or not kept):
+                groups.append([])
+            groups[-1].append(turn if role == turn.role else Turn(role, turn.content))
             recast_before = not kept
-        return [Turn(role, "\n\n".join(texts)) for role, texts in groups]
+        return [
+            replace(group[0], content="\n\n".join(x.content for x in group))
+            if group[1:]
+            else group[0]
+            for group in groups
+        ]
 
-    def _render(self, turns: Sequence[Turn]) -> str:
-        return self._template.render(
-            messages=[turn._asdict() for turn in turns],
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-        )
+    def _render(
+        self,
+        turns: Sequence[Turn],
+        tools: list[Json] | None = None,
+        add_generation_prompt: bool = True,
+        variables: Json | None = None,
+    ) -> str:
+        ours = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return self._template.render((variables or {}) | ours | {"messages": _messages(turns)})
 
     def _keeps(self, *roles: str) -> bool:
         turns = [Turn(role, f"probe-{index}") for index, role in enumerate(roles)]
-        try:
-            rendered = self._render(turns)
-        except Exception:
-            return False
+        rendered = self._try(turns, None)
         return all(turn.content in rendered for turn in turns)
 
+    def _format_of(self, calls: int) -> CallFormat | None:
+        """If the template shows the tools, that many calls, and their results."""
+        made = tuple(
+            PastCall(f"call0000{n}", PROBE.name, {"key": f"probe-{n}"}) for n in range(calls)
+        )
+        results = [Turn("tool", f"result-{call.id}", call_id=call.id) for call in made]
+        turns = [Turn("user", "probe"), Turn("assistant", "", calls=made), *results]
+        rendered = self._try(turns, [PROBE.described()])
+        shown = "probe-description", f"probe-{calls - 1}", results[-1].content
+        if not all(text in rendered for text in shown):
+            return None
+        return next((each for each in FORMATS if re.search(each.shown, rendered)), None)
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012 - declared by Extension
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def _try(self, turns: Sequence[Turn], tools: list[Json] | None) -> str:
+        try:
+            return self._render(turns, tools)
+        except Exception:
+            return ""
 
 
-def _sandbox() -> ImmutableSandboxedEnvironment:
-    """The settings and helpers that template authors count on."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = tojson
-    sandbox.globals["raise_exception"] = raise_exception
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox
+def _messages(turns: Sequence[Turn]) -> list[Json]:
+    """Templates test for a key's presence, so one that is empty is left out."""
+    messages, names = [], {call.id: call.name for turn in turns for call in turn.calls}
+    for turn in turns:
+        messages.append(message := dict[str, object](role=turn.role, content=turn.content))
+        if turn.reasoning:
+            message["reasoning_content"] = message["reasoning"] = turn.reasoning
+        if turn.calls:
+            message["tool_calls"] = [
+                {
+                    "id": x.id,
+                    "type": "function",
+                    "function": {"name": x.name, "arguments": x.arguments},
+                }
+                for x in turn.calls
+            ]
+        if turn.call_id:
+            message |= {"tool_call_id": turn.call_id, "name": names.get(turn.call_id, "")}
+    return messages

@@ -1,49 +1,27 @@
-"""A model's tokenizer: text to tokens, and each token to its bytes."""
+"""A model's tokenizer: text to tokens, and tokens to text."""
 
 import json
 import re
 import secrets
-from collections.abc import Callable
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from tasuki.errors import StartupError
+from tasuki.model.spellings import Spellings, reading_tokenizer
 
 NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
 class Vocabulary:
-    def __init__(self, tokenizer_json: str, size: int) -> None:
-        """`size` is the model's, which is often padded beyond the tokenizer's."""
-        self.size = size
+    def __init__(self, tokenizer_json: str) -> None:
         self._mark = "".join(secrets.choice(NONCHARACTERS) for _ in range(8))
-        try:
+        with reading_tokenizer():
             spec = json.loads(tokenizer_json)
             special = [added for added in spec["added_tokens"] if added["special"]]
             self._tokenizer = self._load(spec, special)
-        except Exception as error:  # the library raises nothing more specific
-            raise StartupError(f"tokenizer.json is not valid: {error}") from None
         controls = "|".join(re.escape(added["content"]) for added in special)
         self._control_start = re.compile(f"(?={controls or '(?!)'}).", re.DOTALL)
-
-        steps = spec["decoder"].get("decoders", [spec["decoder"]]) if spec["decoder"] else []
-        kinds = {step["type"] for step in steps}
-        # Such a tokenizer puts a space before a text's first word, which is no part of the text.
-        self.pads_first_word = bool(kinds & {"Strip", "Metaspace"})
-        to_bytes = _piece_decoder(kinds)
-        self.token_bytes = [b""] * size
-        for piece, token in self._tokenizer.get_vocab().items():
-            if token < size:
-                self.token_bytes[token] = to_bytes(piece)
-        for token, added in self._tokenizer.get_added_tokens_decoder().items():
-            if token < size and added.special:
-                self.token_bytes[token] = b""
         self._longest = max(map(len, self._tokenizer.get_vocab()))
-
-    def id_of(self, piece: str) -> int | None:
-        token: int | None = self._tokenizer.token_to_id(piece)
-        return token
 
     def fewest_tokens(self, characters: int) -> int:
         """A bound that costs nothing, so that a huge text is refused without being tokenized."""
@@ -76,42 +54,6 @@ class Vocabulary:
         return Tokenizer.from_str(json.dumps(spec | changes))
 
 
-class Numbers:
-    """In place of a vocabulary, for a model with no tokenizer: each token is written as its id."""
-
-    pads_first_word = False
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.token_bytes = [b" %d" % token for token in range(size)]
-
-
-def _piece_decoder(kinds: set[str]) -> Callable[[str], bytes]:
-    if kinds == {"ByteLevel"}:
-        return _byte_level_decoder()
-    if kinds and kinds <= {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}:
-        return _sentencepiece_bytes
-    named = ", ".join(sorted(kinds)) or "none"
-    raise StartupError(f"the tokenizer's decoder ({named}) is not supported")
-
-
-def _byte_level_decoder() -> Callable[[str], bytes]:
-    """Printable bytes stand for themselves. The others are numbered in order from U+0100."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and chr(byte) != " "]
-    others = [byte for byte in range(256) if byte not in printable]
-    byte_of = {chr(byte): byte for byte in printable}
-    byte_of |= {chr(256 + rank): byte for rank, byte in enumerate(others)}
-
-    def decode(piece: str) -> bytes:
-        try:
-            return bytes(map(byte_of.__getitem__, piece))
-        except KeyError:  # an added token, which is written as it reads
-            return piece.encode()
-
-    return decode
-
-
-def _sentencepiece_bytes(piece: str) -> bytes:
-    if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-        return bytes.fromhex(byte[1])
-    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+def numbers(size: int) -> Spellings:
+    """For a model with no tokenizer: each token is written as its id."""
+    return Spellings([b" %d" % token for token in range(size)], frozenset(), False)

@@ -14,18 +14,18 @@ class TextWriter:
         self._stops = sorted(stops)
         self._trim_space = trim_space
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string
 
-    def write(self, token: bytes, *, last: bool) -> str:
+    def write(self, token: bytes, *, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. Once `stopped` is set, that is all of it."""
         text = self._held + self._decoder.decode(token, last)
         if self._trim_space and text:
             text, self._trim_space = text.removeprefix(" "), False
-        if not self._stops:
+        if not (self._stops and may_stop):
             return text
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)]
+        if matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(matches)
+            return text[:end]
         certain = len(text)
         if not last:
             certain = next((at for at in range(certain) if self._may_stop(text[at:])), certain)

@@ -67,10 +67,17 @@ class CpuModel:
         rows, vocabulary = logits.array.shape
         self._settings = zeros(rows, 4, dtype=np.float64)
         self._keys, self._tokens = zeros(rows, dtype=np.int64), zeros(rows, dtype=np.int64)
+        self._drawn = Live(logits.array, np.zeros(1, np.int64))
         self._sampler = Program()
         self._sampler.add(
             sampling.sample,
-            *(logits, self._settings, self._keys, self._tokens, zeros(board.cores, vocabulary)),
+            *(
+                self._drawn,
+                self._settings,
+                self._keys,
+                self._tokens,
+                zeros(board.cores, vocabulary),
+            ),
             row_ns=2 * vocabulary,
         )
 
@@ -83,6 +90,7 @@ class CpuModel:
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         for row, draw in enumerate(draws):
             self._settings[row], self._keys[row] = draw.settings, noise.stream_key(draw)
+        self._drawn.count[0] = len(draws)
         self._team.run(self._sampler)
         tokens = torch.from_numpy(self._tokens[: len(draws)])
         return Sampled(tokens, done=lambda: True, wait=lambda: tokens)

@@ -19,6 +19,26 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return host.to(device, copy=True)
 
 
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begins a copy to the host. The function waits for it, but not for later work."""
+    if tensor.device.type != "cuda":
+        return tensor.cpu
+    return _pinned_copy(tensor)[1]
+
+
+def _pinned_copy(tensor: Tensor) -> tuple[Callable[[], bool], Callable[[], Tensor]]:
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    host.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.Event()
+    copied.record()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return host
+
+    return copied.query, wait
+
+
 class Stream(Protocol):
     @property
     def device(self) -> torch.device: ...
@@ -74,13 +94,4 @@ class CudaStream:
         return graph.replay
 
     def download(self, tokens: Tensor) -> Sampled:
-        host = torch.empty(tokens.shape, dtype=tokens.dtype, pin_memory=True)
-        host.copy_(tokens, non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-
-        def wait() -> Tensor:
-            copied.synchronize()
-            return host
-
-        return Sampled(tokens, copied.query, wait)
+        return Sampled(tokens, *_pinned_copy(tokens))

@@ -24,37 +24,57 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftasuki/wire/v1/generation.proto\x12\x0etasuki.wire.v1\"\x9c\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x14.tasuki.wire.v1.ChatH\x00\x12\x10\n\x06prompt\x18\x03 \x01(\tH\x00\x12\x31\n\rprompt_tokens\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.TokenIdsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12*\n\x08sampling\x18\x06 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x10\n\x08priority\x18\t \x01(\x05\x42\x07\n\x05inputB\r\n\x0b_max_tokens\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.tasuki.wire.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xcc\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"\xb1\x01\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x33\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x15.tasuki.wire.v1.Usage\x12(\n\x07timings\x18\x05 \x01(\x0b\x32\x17.tasuki.wire.v1.Timings\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xd6\x01\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x06 \x01(\t\x12\x16\n\ttransport\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x12\n\nmigrations\x18\x08 \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"\x13\n\x11ListModelsRequest\";\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.tasuki.wire.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\x87\x02\n\nGeneration\x12M\n\x08Generate\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse0\x01\x12S\n\nListModels\x12!.tasuki.wire.v1.ListModelsRequest\x1a\".tasuki.wire.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftasuki/wire/v1/generation.proto\x12\x0etasuki.wire.v1\"\xa5\x05\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x14.tasuki.wire.v1.ChatH\x00\x12\x10\n\x06prompt\x18\x03 \x01(\tH\x00\x12\x31\n\rprompt_tokens\x18\x04 \x01(\x0b\x32\x18.tasuki.wire.v1.TokenIdsH\x00\x12*\n\x07prompts\x18\n \x01(\x0b\x32\x17.tasuki.wire.v1.PromptsH\x00\x12\x17\n\nmax_tokens\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12*\n\x08sampling\x18\x06 \x01(\x0b\x32\x18.tasuki.wire.v1.Sampling\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x10\n\x08priority\x18\t \x01(\x05\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x03\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0c \x01(\x03\x12\x16\n\x0estop_token_ids\x18\r \x03(\x03\x12\x42\n\nlogit_bias\x18\x0e \x03(\x0b\x32..tasuki.wire.v1.GenerateRequest.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0f \x01(\x05H\x04\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x10 \x01(\x08\x12\x15\n\x0bjson_object\x18\x11 \x01(\x08H\x01\x12\x15\n\x0bjson_schema\x18\x12 \x01(\tH\x01\x12\x0f\n\x05regex\x18\x13 \x01(\tH\x01\x12)\n\x06\x63hoice\x18\x14 \x01(\x0b\x32\x17.tasuki.wire.v1.StringsH\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05inputB\x07\n\x05shapeB\r\n\x0b_max_tokensB\x04\n\x02_nB\x0b\n\t_logprobs\"2\n\x07Prompts\x12\'\n\x07prompts\x18\x01 \x03(\x0b\x32\x16.tasuki.wire.v1.Prompt\"L\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\x06tokens\x18\x02 \x01(\x0b\x32\x18.tasuki.wire.v1.TokenIdsH\x00\x42\x06\n\x04\x66orm\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"\x88\x02\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.tasuki.wire.v1.Message\x12#\n\x05tools\x18\x02 \x03(\x0b\x32\x14.tasuki.wire.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x15\n\x0b\x66orced_tool\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x06 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x07 \x01(\x08\x42\n\n\x08tool_useB\x16\n\x14_parallel_tool_calls\"\x7f\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12,\n\ntool_calls\x18\x04 \x03(\x0b\x32\x18.tasuki.wire.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\xcc\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seed\"\xe5\x02\n\x10GenerateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x33\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1c.tasuki.wire.v1.FinishReason\x12$\n\x05usage\x18\x04 \x01(\x0b\x32\x15.tasuki.wire.v1.Usage\x12(\n\x07timings\x18\x05 \x01(\x0b\x32\x17.tasuki.wire.v1.Timings\x12\r\n\x05index\x18\x06 \x01(\r\x12\x11\n\treasoning\x18\x07 \x01(\t\x12,\n\ntool_calls\x18\x08 \x03(\x0b\x32\x18.tasuki.wire.v1.ToolCall\x12)\n\x08logprobs\x18\t \x03(\x0b\x32\x17.tasuki.wire.v1.Logprob\x12\x37\n\rother_choices\x18\n \x03(\x0b\x32 .tasuki.wire.v1.GenerateResponse\"n\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.tasuki.wire.v1.LogprobB\n\n\x08_logprob\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"\xd6\x01\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\x04 \x01(\x01\x12\x1b\n\x0eprefill_worker\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x06 \x01(\t\x12\x16\n\ttransport\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x12\n\nmigrations\x18\x08 \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"/\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x03\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\";\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.tasuki.wire.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xa3\x03\n\nGeneration\x12M\n\x08Generate\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse\x12U\n\x0eGenerateStream\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a .tasuki.wire.v1.GenerateResponse0\x01\x12S\n\nListModels\x12!.tasuki.wire.v1.ListModelsRequest\x1a\".tasuki.wire.v1.ListModelsResponse\x12\x45\n\x08Tokenize\x12\x1f.tasuki.wire.v1.GenerateRequest\x1a\x18.tasuki.wire.v1.TokenIds\x12S\n\nDetokenize\x12!.tasuki.wire.v1.DetokenizeRequest\x1a\".tasuki.wire.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tasuki.wire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1396
-  _globals['_FINISHREASON']._serialized_end=1491
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2803
+  _globals['_FINISHREASON']._serialized_end=2928
   _globals['_GENERATEREQUEST']._serialized_start=52
-  _globals['_GENERATEREQUEST']._serialized_end=336
-  _globals['_CHAT']._serialized_start=338
-  _globals['_CHAT']._serialized_end=387
-  _globals['_MESSAGE']._serialized_start=389
-  _globals['_MESSAGE']._serialized_end=429
-  _globals['_TOKENIDS']._serialized_start=431
-  _globals['_TOKENIDS']._serialized_end=454
-  _globals['_SAMPLING']._serialized_start=457
-  _globals['_SAMPLING']._serialized_end=789
-  _globals['_GENERATERESPONSE']._serialized_start=792
-  _globals['_GENERATERESPONSE']._serialized_end=969
-  _globals['_USAGE']._serialized_start=971
-  _globals['_USAGE']._serialized_end=1051
-  _globals['_TIMINGS']._serialized_start=1054
-  _globals['_TIMINGS']._serialized_end=1268
-  _globals['_LISTMODELSREQUEST']._serialized_start=1270
-  _globals['_LISTMODELSREQUEST']._serialized_end=1289
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1291
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1350
-  _globals['_MODEL']._serialized_start=1352
-  _globals['_MODEL']._serialized_end=1394
-  _globals['_GENERATION']._serialized_start=1494
-  _globals['_GENERATION']._serialized_end=1757
+  _globals['_GENERATEREQUEST']._serialized_end=729
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=629
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=677
+  _globals['_PROMPTS']._serialized_start=731
+  _globals['_PROMPTS']._serialized_end=781
+  _globals['_PROMPT']._serialized_start=783
+  _globals['_PROMPT']._serialized_end=859
+  _globals['_STRINGS']._serialized_start=861
+  _globals['_STRINGS']._serialized_end=886
+  _globals['_CHAT']._serialized_start=889
+  _globals['_CHAT']._serialized_end=1153
+  _globals['_MESSAGE']._serialized_start=1155
+  _globals['_MESSAGE']._serialized_end=1282
+  _globals['_TOOL']._serialized_start=1284
+  _globals['_TOOL']._serialized_end=1361
+  _globals['_TOOLCALL']._serialized_start=1363
+  _globals['_TOOLCALL']._serialized_end=1433
+  _globals['_TOKENIDS']._serialized_start=1435
+  _globals['_TOKENIDS']._serialized_end=1458
+  _globals['_SAMPLING']._serialized_start=1461
+  _globals['_SAMPLING']._serialized_end=1793
+  _globals['_GENERATERESPONSE']._serialized_start=1796
+  _globals['_GENERATERESPONSE']._serialized_end=2153
+  _globals['_LOGPROB']._serialized_start=2155
+  _globals['_LOGPROB']._serialized_end=2265
+  _globals['_USAGE']._serialized_start=2267
+  _globals['_USAGE']._serialized_end=2373
+  _globals['_TIMINGS']._serialized_start=2376
+  _globals['_TIMINGS']._serialized_end=2590
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2592
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2639
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2641
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2675
+  _globals['_LISTMODELSREQUEST']._serialized_start=2677
+  _globals['_LISTMODELSREQUEST']._serialized_end=2696
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2698
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2757
+  _globals['_MODEL']._serialized_start=2759
+  _globals['_MODEL']._serialized_end=2801
+  _globals['_GENERATION']._serialized_start=2931
+  _globals['_GENERATION']._serialized_end=3350
 # @@protoc_insertion_point(module_scope)

@@ -54,6 +54,16 @@ class GenerationStub:
                 request_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/tasuki.wire.v1.Generation/Tokenize',
+                request_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.TokenIds.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/tasuki.wire.v1.Generation/Detokenize',
+                request_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -72,13 +82,27 @@ class GenerationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """The answer as it is written. Only the last message has a finish reason, usage and timings.
+        """The answer as it is written. A choice's last message has its finish reason, and only the last
+        of all has usage and timings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens of the prompt that this request would have, even if they are too many.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -101,6 +125,16 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsRequest.FromString,
                     response_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
+                    response_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.TokenIds.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeRequest.FromString,
+                    response_serializer=tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -189,6 +223,60 @@ class Generation:
             '/tasuki.wire.v1.Generation/ListModels',
             tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsRequest.SerializeToString,
             tasuki_dot_wire_dot_v1_dot_generation__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tasuki.wire.v1.Generation/Tokenize',
+            tasuki_dot_wire_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
+            tasuki_dot_wire_dot_v1_dot_generation__pb2.TokenIds.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tasuki.wire.v1.Generation/Detokenize',
+            tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeRequest.SerializeToString,
+            tasuki_dot_wire_dot_v1_dot_generation__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

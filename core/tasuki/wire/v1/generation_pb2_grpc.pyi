@@ -41,8 +41,13 @@ class GenerationStub:
     Generate: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
     """The whole answer in one message."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
-    """The answer as it is written. Only the last message has a finish reason, usage and timings."""
+    """The answer as it is written. A choice's last message has its finish reason, and only the last
+    of all has usage and timings.
+    """
     ListModels: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.TokenIds]
+    """The tokens of the prompt that this request would have, even if they are too many."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -57,8 +62,13 @@ class GenerationAsyncStub(GenerationStub):
     Generate: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
     """The whole answer in one message."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
-    """The answer as it is written. Only the last message has a finish reason, usage and timings."""
+    """The answer as it is written. A choice's last message has its finish reason, and only the last
+    of all has usage and timings.
+    """
     ListModels: _aio.UnaryUnaryMultiCallable[_generation_pb2.ListModelsRequest, _generation_pb2.ListModelsResponse]  # type: ignore[assignment]
+    Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.TokenIds]  # type: ignore[assignment]
+    """The tokens of the prompt that this request would have, even if they are too many."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.DetokenizeRequest, _generation_pb2.DetokenizeResponse]  # type: ignore[assignment]
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """If the gateway has API keys, every call needs the metadata "authorization: Bearer KEY".
@@ -82,7 +92,9 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateResponse], _abc.AsyncIterator[_generation_pb2.GenerateResponse]]:
-        """The answer as it is written. Only the last message has a finish reason, usage and timings."""
+        """The answer as it is written. A choice's last message has its finish reason, and only the last
+        of all has usage and timings.
+        """
 
     @_abc_1.abstractmethod
     def ListModels(
@@ -90,5 +102,20 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.ListModelsResponse, _abc.Awaitable[_generation_pb2.ListModelsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _generation_pb2.GenerateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.TokenIds, _abc.Awaitable[_generation_pb2.TokenIds]]:
+        """The tokens of the prompt that this request would have, even if they are too many."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _generation_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.DetokenizeResponse, _abc.Awaitable[_generation_pb2.DetokenizeResponse]]: ...
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

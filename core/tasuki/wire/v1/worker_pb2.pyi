@@ -463,6 +463,26 @@ Global___LinkStatus: _TypeAlias = LinkStatus  # noqa: Y015
 class Request(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
@@ -472,6 +492,11 @@ class Request(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     PREFILL_KEEPS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    SCORES_PROMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     tenant: _builtins.str
@@ -480,6 +505,12 @@ class Request(_message.Message):
     batch: _builtins.bool
     prefill_keeps: _builtins.bool
     """After a handoff both workers have the pages. The one that is not to keep them evicts them first."""
+    min_tokens: _builtins.int
+    grammar: _builtins.str
+    """In llguidance's dialect of Lark."""
+    logprobs: _builtins.int
+    """If set, each token gets a score with this many rivals."""
+    scores_prompt: _builtins.bool
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -488,6 +519,8 @@ class Request(_message.Message):
 
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -500,14 +533,47 @@ class Request(_message.Message):
         resumed: _builtins.int = ...,
         batch: _builtins.bool = ...,
         prefill_keeps: _builtins.bool = ...,
+        min_tokens: _builtins.int = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        grammar: _builtins.str = ...,
+        logprobs: _builtins.int | None = ...,
+        scores_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "id", b"id", "max_tokens", b"max_tokens", "prefill_keeps", b"prefill_keeps", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "batch", b"batch", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill_keeps", b"prefill_keeps", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+
+Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class Score(_message.Message):
+    """A token, and then the likeliest ones in its place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Request: _TypeAlias = Request  # noqa: Y015
+Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
 class Prefix(_message.Message):
@@ -641,6 +707,7 @@ class HandoffReply(_message.Message):
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     last: _builtins.bool
     first_token: _builtins.int
     confirmed: _builtins.bool
@@ -653,6 +720,10 @@ class HandoffReply(_message.Message):
     def report(self) -> Global___PromptReport:
         """With the first token."""
 
+    @_builtins.property
+    def score(self) -> Global___Score:
+        """Of the first token."""
+
     def __init__(
         self,
         *,
@@ -661,10 +732,11 @@ class HandoffReply(_message.Message):
         first_token: _builtins.int | None = ...,
         report: Global___PromptReport | None = ...,
         confirmed: _builtins.bool = ...,
+        score: Global___Score | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "first_token", b"first_token", "report", b"report", "score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "confirmed", b"confirmed", "first_token", b"first_token", "last", b"last", "pages", b"pages", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_token", b"_first_token", "confirmed", b"confirmed", "first_token", b"first_token", "last", b"last", "pages", b"pages", "report", b"report", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_token: _TypeAlias = _typing.Literal["first_token"]  # noqa: Y015
     _WhichOneofArgType__first_token: _TypeAlias = _typing.Literal["_first_token", b"_first_token"]  # noqa: Y015
@@ -748,8 +820,11 @@ class Submission(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker to ask, should the prompt be too much to compute here."""
+    leader: _builtins.str
+    """The id of an earlier request with the same prompt, which is to compute it for both."""
     @_builtins.property
     def request(self) -> Global___Request: ...
     @_builtins.property
@@ -760,10 +835,11 @@ class Submission(_message.Message):
         request: Global___Request | None = ...,
         prefill_worker: _builtins.str | None = ...,
         prefix: Global___Prefix | None = ...,
+        leader: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "leader", b"leader", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
@@ -800,31 +876,41 @@ class Update(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORE_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     token: _builtins.int
     error: _builtins.str
     """The request has failed, for this reason."""
     finish: _generation_pb2.FinishReason.ValueType
     @_builtins.property
+    def prompt_score(self) -> Global___Score:
+        """Of the prompt's next token, from its second on."""
+
+    @_builtins.property
     def report(self) -> Global___PromptReport:
         """With the first token, and again whenever it has changed."""
 
+    @_builtins.property
+    def score(self) -> Global___Score: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         token: _builtins.int = ...,
         error: _builtins.str = ...,
+        prompt_score: Global___Score | None = ...,
         finish: _generation_pb2.FinishReason.ValueType = ...,
         report: Global___PromptReport | None = ...,
+        score: Global___Score | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "news", b"news", "report", b"report", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "news", b"news", "prompt_score", b"prompt_score", "report", b"report", "score", b"score", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "id", b"id", "news", b"news", "report", b"report", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "id", b"id", "news", b"news", "prompt_score", b"prompt_score", "report", b"report", "score", b"score", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["token", "error"]  # noqa: Y015
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["token", "error", "prompt_score"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
 

@@ -9,9 +9,10 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tasuki_gateway.answer import Answer
+from tasuki_gateway.answer import Answer, reply
+from tasuki_gateway.apis.interface import Api, Replies
 from tasuki_gateway.errors import ApiError
-from tasuki_gateway.http.openai import Json, Replies, error_body
+from tasuki_gateway.fields import Json
 
 DONE = b"data: [DONE]\n\n"
 ERROR_HEADERS = {
@@ -30,15 +31,18 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
-def error_response(error: ApiError) -> Response:
-    return JsonResponse(error_body(error), error.http_status, ERROR_HEADERS.get(error.http_status))
+def error_response(api: Api, error: ApiError) -> Response:
+    return JsonResponse(
+        api.error_body(error), error.http_status, ERROR_HEADERS.get(error.http_status)
+    )
 
 
 class AnswerResponse(Response):
     """However the response ends, the answer is closed, and so the work stops."""
 
-    def __init__(self, answer: Answer, replies: Replies) -> None:
+    def __init__(self, answer: Answer, api: Api, replies: Replies) -> None:
         self._answer = answer
+        self._api = api
         self._replies = replies
         self.raw_headers = []
 
@@ -57,16 +61,18 @@ class AnswerResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response: Response = JsonResponse(self._replies.whole(*await self._answer.whole()))
+            response: Response = JsonResponse(
+                await reply(self._replies.whole, await self._answer.whole())
+            )
         except ApiError as error:
-            response = error_response(error)
+            response = error_response(self._api, error)
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
 
 
 class EventStreamResponse(AnswerResponse):
-    def __init__(self, answer: Answer, replies: Replies, keep_alive_s: float) -> None:
-        super().__init__(answer, replies)
+    def __init__(self, answer: Answer, api: Api, replies: Replies, keep_alive_s: float) -> None:
+        super().__init__(answer, api, replies)
         self._keep_alive_s = keep_alive_s
         self._last_sent = time.monotonic()
         self.raw_headers += [
@@ -78,16 +84,16 @@ class EventStreamResponse(AnswerResponse):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         keeping_alive = asyncio.create_task(self._keep_alive(send))
-        closing = b""
+        closing, named = b"", self._api.named_events
         try:
             async for piece in self._answer.pieces():
-                events = _events(self._replies.chunks(piece))
-                if piece.ending:
-                    closing = events + DONE
+                events = _events(await reply(self._replies.events, piece), named)
+                if piece.summary:
+                    closing = events if named else events + DONE
                 else:
                     await self._send_more(send, events)
         except ApiError as error:
-            closing = _events([error_body(error)])
+            closing = _events(self._replies.failure(error), named)
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": closing})
@@ -104,8 +110,11 @@ class EventStreamResponse(AnswerResponse):
                 await self._send_more(send, b": keep-alive\n\n")
 
 
-def _events(bodies: Iterable[Json]) -> bytes:
-    events = b"".join(b"data: %b\n\n" % msgspec.json.encode(body) for body in bodies)
+def _events(bodies: Iterable[Json], named: bool) -> bytes:
+    events = b""
+    for body in bodies:
+        name = b"event: %b\n" % body["type"].encode() if named else b""
+        events += b"%bdata: %b\n\n" % (name, msgspec.json.encode(body))
     if not events.isascii():
         for raw, escaped in LINE_BREAKS.items():
             events = events.replace(raw, escaped)

@@ -1,0 +1,85 @@
+"""Which tokens a grammar allows next, by llguidance. Grammars are in its dialect of Lark."""
+
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from tasuki.model.spellings import Spellings
+
+
+class BadGrammar(Exception):
+    """Says what is wrong with it."""
+
+
+class Matcher:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._read = 0
+
+    @property
+    def problem(self) -> str | None:
+        reason = self._matcher.get_error().partition("\n")[0]
+        return reason and f"the grammar is too complex to follow: {reason}"
+
+    def copy(self) -> "Matcher":
+        """Of one that has read nothing."""
+        return Matcher(self._matcher.deep_copy())
+
+    def allowed(self, tokens: Sequence[int], start: int, latest: int | None) -> bytes:
+        """A bit for each token. The answer is `tokens` from `start`, and then perhaps `latest`."""
+        unread = [*tokens[start + self._read :], *([] if latest is None else [latest])]
+        self._read += len(unread)
+        self._matcher.consume_tokens(unread)
+        bits = self._matcher.compute_bitmask()
+        return bytes(len(bits)) if self._matcher.is_error() else bits
+
+
+class Grammars:
+    def __init__(self, spellings: Spellings, endings: frozenset[int]) -> None:
+        words = TokenizerWrapper(_Words(spellings, endings))
+        self._tokenizer = LLTokenizer(words, eos_token=sorted(endings))
+
+    @staticmethod
+    def of_bytes() -> "Grammars":
+        """Enough to check a grammar with."""
+        pieces = [bytes([byte]) for byte in range(256)]
+        return Grammars(Spellings([*pieces, b"<end>"], frozenset([256]), False), frozenset([256]))
+
+    def compile(self, lark: str) -> Matcher:
+        """It can take a second, without the GIL."""
+        limits = LLParserLimits(verbose_errors=False)  # or they would quote the answer
+        matcher = LLMatcher(
+            self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
+        )
+        matcher.compute_bitmask()  # which finds a grammar that nothing matches
+        if matcher.is_error():
+            raise BadGrammar(matcher.get_error())
+        return Matcher(matcher)
+
+
+class _Words:
+    """A tokenizer as llguidance wants one. It is asked to split only text that a grammar forces,
+    for which the longest match does as well as the real tokenizer, in far less memory."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Spellings, endings: frozenset[int]) -> None:
+        special = spellings.controls | endings
+        self.tokens = spellings.pieces
+        self.special_token_ids = sorted(special)
+        self.eos_token_id = min(endings)
+        self._ids = {x: token for token, x in enumerate(self.tokens) if token not in special}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens, start = [], 0
+        while start < len(text):
+            ends = range(min(start + self._longest, len(text)), start, -1)
+            end = next((end for end in ends if text[start:end] in self._ids), None)
+            if end is None:
+                break
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens

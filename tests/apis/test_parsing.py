@@ -1,0 +1,221 @@
+"""Reasoning and tool calls, in each format, however the text is cut into tokens."""
+
+# ruff: noqa: E501 - a sample is clearest on one line
+
+import json
+import random
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from tasuki.model.grammars import Grammars
+from tasuki.model.spellings import Spellings
+from tasuki.request import Finish
+from tasuki_gateway.ask import PastCall, Tool, Turn
+from tasuki_gateway.deltas import gather
+from tasuki_gateway.text.call_formats import HERMES, LLAMA_3, MISTRAL, MISTRAL_LIST, QWEN_XML
+from tasuki_gateway.text.chat import THINKING, ChatTemplate
+from tasuki_gateway.text.grammar import answer_grammar
+from tasuki_gateway.text.parser import Markup, Parser
+from tasuki_gateway.text.scribe import Scribe
+from tasuki_gateway.text.writer import TextWriter
+from tests.support import templates
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "unit": {"type": "string", "enum": ["C", "F"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "code": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+        "flags": {"$ref": "#/$defs/flags"},
+    },
+    "required": ["text", "days"],
+    "$defs": {"flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+TOOLS = Tool("f", "Does it.", SCHEMA), Tool("g")
+FORMATS = {
+    "hermes": (HERMES, templates.HERMES),
+    "xml": (QWEN_XML, templates.QWEN_XML),
+    "llama": (LLAMA_3, templates.LLAMA_3),
+    "mistral list": (MISTRAL_LIST, templates.MISTRAL_LIST),
+    "mistral": (MISTRAL, templates.MISTRAL),
+}
+AWKWARD = {"text": 'a "}" \\ </tool_call> é🌶\n', "days": 3}
+ARGUMENTS = json.dumps(AWKWARD, ensure_ascii=False)
+BOTH = [("f", AWKWARD), ("g", {})]
+XML_F = f"<function=f>\n<parameter=text>\n{AWKWARD['text']}\n</parameter>\n"
+XML_F += "<parameter=days>\n3\n</parameter>\n</function>\n"
+
+
+def hermes(name="g", arguments="{}"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def xml(**values):
+    written = "".join(f"<parameter={key}>{value}</parameter>" for key, value in values.items())
+    return f"<function=f>{written}</function>"
+
+
+# The format, the answer, and then its reasoning, text and calls.
+SAMPLES = [
+    (HERMES, "<think>a</think>b", "a", "b", []),
+    (HERMES, "\n<think>\n a < b\n</think>\n\n b <think> <tool ", "a < b", "b <think> <tool ", []),
+    (HERMES, " <thin air", "", " <thin air", []),
+    (HERMES, f"Both.\n{hermes('f', ARGUMENTS)}\n{hermes()}\n", "", "Both.", BOTH),
+    (HERMES, f"<think>So {hermes()}</think>", "So", "", [("g", {})]),
+    (HERMES, '<tool_call>{"arguments": {"a": 1}, "id": 5, "name": "h"}', "", "", [("h", {"a": 1})]),
+    (HERMES, '<tool_call>{"name": "g"}</tool_call> Done.', "", "Done.", [("g", {})]),
+    (HERMES, hermes("f", json.dumps(ARGUMENTS)), "", "", BOTH[:1]),
+    (HERMES, f"Use <tool_call> so: {hermes()}", "", "Use <tool_call> so:", [("g", {})]),
+    (QWEN_XML, f"<tool_call>\n{XML_F}</tool_call>\n<tool_call><function=g></function>", "", "", BOTH),
+    (QWEN_XML, f"<think>So <tool_call>{XML_F}<function=g></function></tool_call>", "So", "", BOTH),
+    (QWEN_XML, xml(text=12, code=12), "", "", [("f", {"text": "12", "code": "12"})]),
+    (QWEN_XML, xml(code=None, flags="[true]"), "", "", [("f", {"code": None, "flags": [True]})]),
+    (QWEN_XML, xml(days="many", new=True), "", "", [("f", {"days": "many", "new": True})]),
+    (LLAMA_3, f'{{"name": "f", "parameters": {ARGUMENTS}}}; {{"name":"g","parameters":{{}}}}', "", "", BOTH),
+    (LLAMA_3, '{"type": "function", "name": "g", "parameters": {}}', "", "", [("g", {})]),
+    (LLAMA_3, ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
+    (
+        MISTRAL_LIST,
+        f'[TOOL_CALLS] [{{"name": "f", "arguments": {ARGUMENTS}, "id": "a"}}, {{"name": "g"}}]',
+        *("", "", BOTH),
+    ),
+    (MISTRAL, f"[1][TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a[ARGS]{{}}", "", "[1]", BOTH),
+]  # fmt: skip
+
+
+def written(markup, pieces, stops=(), finish=Finish.STOP):
+    pieces = [*pieces, b""]
+    writer = TextWriter(stops, b"", trim_space=False)
+    scribe, deltas = Scribe(0, Spellings(pieces, frozenset(), False), writer, Parser(markup)), []
+    for token in range(len(pieces)):
+        if not scribe.ending:
+            deltas += scribe.write(token, finish if token == len(pieces) - 1 else None, None)
+    said = gather(deltas)[0]
+    assert [part.call.index for part in said.calls] == list(range(len(said.calls)))
+    assert len({part.call.id for part in said.calls}) == len(said.calls)
+    calls = [(part.call.tool.name, part.arguments) for part in said.calls]
+    return said.reasoning, said.text, calls, said.ending.finish
+
+
+def groupings(text, rng):
+    whole = text.encode()
+    yield [whole]
+    yield [bytes([byte]) for byte in whole]
+    for _ in range(10):
+        cuts = sorted(rng.choices(range(len(whole) + 1), k=rng.randint(1, 9)))
+        yield [whole[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@pytest.mark.parametrize(("format", "answer", "reasoning", "text", "calls"), SAMPLES)
+def test_samples_split_at_every_position(format, answer, reasoning, text, calls):
+    whole, markup = answer.encode(), Markup(THINKING[0], format, TOOLS)
+    for cut in range(len(whole)):
+        *said, made, finish = written(markup, [whole[:cut], whole[cut:]], stops=["zzzzzzzzzz"])
+        assert (*said, [(name, json.loads(x)) for name, x in made]) == (reasoning, text, calls)
+        assert finish is (Finish.TOOL_CALLS if calls else Finish.STOP)
+
+
+def test_even_broken_answers_read_the_same_however_they_are_grouped():
+    rng = random.Random(0)
+    for _ in range(1500):
+        format, answer, *_ = rng.choice(SAMPLES)
+        for _ in range(rng.randint(1, 3)):
+            start, other = rng.randrange(len(answer) + 1), rng.choice(SAMPLES)[1]
+            graft = other[rng.randrange(len(other)) :][: rng.randint(0, 14)]
+            answer = answer[:start] + graft + answer[start + rng.choice([0, 1, 5, 999]) :]
+        thinking = THINKING[0]._replace(begun=rng.random() < 0.2)
+        markup = Markup(thinking, format, TOOLS, parallel=rng.random() < 0.8)
+        stops, finish = (
+            rng.choice([[], [], ["days"], ["é🌶"]]),
+            rng.choice([Finish.STOP, Finish.LENGTH]),
+        )
+        first, *others = (written(markup, each, stops, finish) for each in groupings(answer, rng))
+        if markup.parallel:  # otherwise the first call ends it, unless its token was the last
+            assert all(other == first for other in others), answer
+        assert all(other[:3] == first[:3] for other in others), answer
+
+
+def test_xml_arguments_are_sent_as_they_come():
+    parts = Parser(Markup(None, QWEN_XML, TOOLS)).feed("<function=f>\n<parameter=text>\nSo far")
+    assert "".join(text for _, text, _ in parts) == '{"text": "So far'
+
+
+def test_without_parallel_calls_the_first_ends_the_answer():
+    markup = Markup(None, HERMES, TOOLS, parallel=False)
+    assert written(markup, [hermes().encode()] * 2) == ("", "", [("g", "{}")], Finish.TOOL_CALLS)
+
+
+def wander(grammar, rng):
+    """A random text that it allows, and which tends to its end."""
+    matcher, tokens = Grammars.of_bytes().compile(grammar), []
+    closers = {b"</p": b"arameter>", b"</t": b"hink>"}
+    while tokens[-1:] != [256]:
+        bits = int.from_bytes(matcher.allowed(tokens, 0, None), "little")
+        allowed = [token for token in (*range(128), 256) if bits >> token & 1]
+        tokens.append(rng.choice(allowed))
+        if len(allowed) > 50 and rng.random() < 0.3 and tokens[-1] != ord('"'):
+            text = bytes(tokens[:-1])
+            in_json = not bits >> ord("\n") & 1
+            head = b"</t" if "think" in grammar and b"</think>" not in text else b"</p"
+            tokens[-1:] = b'"' if in_json else head + closers[head]
+    return bytes(tokens[:-1])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_whatever_a_forced_grammar_allows_is_a_valid_call_unless_it_is_cut_off(name):
+    rng, schemas = random.Random(0), {"f": SCHEMA, "g": {"maxProperties": 0}}
+    for number in range(30):
+        thinking = THINKING[0]._replace(begun=True) if number % 3 == 0 else None
+        markup = Markup(thinking, FORMATS[name][0], TOOLS, guided=True)
+        answer = wander(answer_grammar(None, markup, TOOLS, forced=True), rng)
+        _, text, calls, finish = written(markup, [answer])
+        assert (text, finish) == ("", Finish.TOOL_CALLS), answer
+        for tool, arguments in calls:
+            jsonschema.validate(json.loads(arguments), schemas[tool])
+        for limit in range(len(answer) if number < 4 else 0):
+            _, text, _, finish = written(markup, [answer[:limit]], finish=Finish.LENGTH)
+            assert (text, finish) == ("", Finish.LENGTH), answer[:limit]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_strict_tool_leaves_text_free_but_not_its_calls(name):
+    format, strict = FORMATS[name][0], (replace(TOOLS[1], strict=True),)
+    grammar = answer_grammar(None, Markup(None, format, strict), strict, forced=False)
+    opening = "".join(format.openers[:1]) + format.before
+
+    def allows(text):
+        return any(Grammars.of_bytes().compile(grammar).allowed(list(text.encode()), 0, 256))
+
+    assert allows("No need.")
+    for tool, valid in (("g", True), ("h", False)):
+        call = format.call[0].replace("NAME", tool) + "{}" * (not format.xml) + format.call[1]
+        assert allows(opening + call + format.after) == valid
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "none", "unknown"])
+def test_the_format_is_recognised_and_all_of_a_history_reaches_the_prompt(name):
+    plain = "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    others = {
+        "none": (HERMES, plain),
+        "unknown": (HERMES, templates.HERMES.replace("tool_call>", "x>")),
+    }
+    format, source = (FORMATS | others)[name]
+    template = ChatTemplate(source, {})
+    calls = PastCall("call_first", "f", {"text": "one"}), PastCall("2", "f", {"text": "two"})
+    results = Turn("tool", "1st", call_id="call_first"), Turn("tool", "2nd", call_id="2")
+    turns = [Turn("user", "hi"), Turn("assistant", "", calls=calls), *results]
+    prompt = template.render(turns, [tool.described() for tool in TOOLS])
+    assert template.call_format is format
+    assert all(text in prompt for text in ("Does it.", "maxItems", "one", "two", "1st", "2nd"))
+    assert "None" not in prompt and '\\"' not in prompt
+
+
+def test_a_prompt_can_begin_the_reasoning_or_switch_it_off():
+    template = ChatTemplate(templates.QWEN_XML, {})
+    on, off = (
+        template.render([Turn("user", "hi")], (), {"enable_thinking": x}) for x in (True, False)
+    )
+    assert template.thinking_after(on).begun and template.thinking_after(off) is None
