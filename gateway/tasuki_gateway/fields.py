@@ -29,7 +29,9 @@ def parse(fields: Any, shape: type[Parsed], within: str = "") -> Parsed:
     except msgspec.ValidationError as error:
         raise _bad_field(str(error), within) from None
     except UnicodeEncodeError:  # in a key or a role, and msgspec does not say where
-        raise BadField(within or "body", _HALF) from None
+        for name, value in stated.items():
+            check_json(value, f"{within}.{name}".lstrip("."), largest=1 << 30)
+        raise
 
 
 def refuse_unsupported(body: Json, harmless: dict[str, tuple[Any, ...]]) -> None:

@@ -114,9 +114,9 @@ class ServedModel:
             )
 
         biases, orders = tuple(options.logit_bias.items()), []
-        for number, prompt in enumerate(map(tuple, prompted.prompts)):
+        for number, tokens in enumerate(map(tuple, prompted.prompts)):
             echo = self._echo(ask, number)
-            orders.append([order(number, prompt, choice, echo) for choice in range(options.n)])
+            orders.append([order(number, tokens, choice, echo) for choice in range(options.n)])
         return orders
 
     def _scribe(
@@ -125,7 +125,8 @@ class ServedModel:
         spellings, chat = self._spellings, ask.input if isinstance(ask.input, Chat) else None
         tail = b"".join(spellings.pieces[token] for token in prompt[-3:])
         trim_space = bool(chat and not chat.continued and spellings.pads_first_word)
-        writer, parser = TextWriter(ask.options.stops, tail, trim_space), markup and Parser(markup)
+        writer = TextWriter(ask.options.stops, tail, trim_space)
+        parser = Parser(markup) if markup else None
         return Scribe(index, spellings, writer, parser, ask.options.min_tokens, not chat)
 
     def _echo(self, ask: Ask, number: int) -> str | None:

@@ -18,6 +18,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 def send(request, agent):
     def message(messages, **fields):
         fields = {"model": "agent", "max_tokens": 2000, "messages": messages} | fields
+        fields["extra_body"] = {"temperature": 0}
         if request.param == "whole":
             return agent.anthropic.messages.create(**fields)
         with agent.anthropic.beta.messages.stream(betas=["anything"], **fields) as stream:

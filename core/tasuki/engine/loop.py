@@ -67,7 +67,7 @@ class Engine:
 
     def _apply(self, step: Step, outbox: Outbox) -> None:
         tokens, scores = step.launched.sampled.read(), step.launched.scores()
-        began, self._last_ended = max(step.began, self._last_ended, scores), time.monotonic()
+        began, self._last_ended = max(step.began, self._last_ended), time.monotonic()
         self._scheduler.apply(step.plan, tokens, began, self._last_ended, scores)
         self._publish(outbox)
 

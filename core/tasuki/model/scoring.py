@@ -53,5 +53,7 @@ def _best(logprobs: Tensor, count: int) -> Tensor:
     block = math.gcd(logprobs.shape[1], BLOCK)
     maxima = logprobs.unflatten(1, (-1, block)).amax(2)
     blocks = maxima.topk(min(count, maxima.shape[1])).indices
-    tokens = (blocks[:, :, None] * block + torch.arange(block, device=logprobs.device)).flatten(1)
+    tokens: Tensor = (
+        blocks[:, :, None] * block + torch.arange(block, device=logprobs.device)
+    ).flatten(1)
     return tokens.gather(1, logprobs.gather(1, tokens).topk(min(count, tokens.shape[1])).indices)

@@ -11,9 +11,8 @@ from tasuki.errors import StartupError
 
 # Some tokenizers have these as control tokens, and others as text. To us they are always text, so
 # that one parser and one grammar serve both.
-MARKUP = frozenset(
-    b"<think> </think> [THINK] [/THINK] <tool_call> </tool_call> [TOOL_CALLS] [CALL_ID] [ARGS]".split()
-)
+MARKUP = {b"<think>", b"</think>", b"[THINK]", b"[/THINK]", b"<tool_call>", b"</tool_call>"}
+MARKUP |= {b"[TOOL_CALLS]", b"[CALL_ID]", b"[ARGS]"}
 
 
 @dataclass(frozen=True)

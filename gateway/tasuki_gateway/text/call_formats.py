@@ -41,7 +41,7 @@ class CallFormat:
 
 def _read_object(reader: Reader, calls: Calls, bare: bool = False) -> Reading[None]:
     """{"name": ..., "arguments": ...}. With no tag around it, it may be an ordinary answer."""
-    name, early, has_arguments = None, [], False
+    name, early, has_arguments = None, list[str](), False
     yield from reader.expect("{")
     while not (name and has_arguments):
         if (yield from reader.accept("}")):

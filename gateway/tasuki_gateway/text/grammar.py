@@ -33,11 +33,9 @@ def answer_grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], f
     start = f"({' | '.join(ways)})"
     if thinking := markup.thinking:
         thought = rules.add(f"{ANY_TEXT} {_literal(thinking.closer)}", lazy=True) + r' ("\n\n")?'
-        start = (
-            f"{thought} {start}"
-            if thinking.begun
-            else f"({_literal(thinking.opener)} {thought})? {start}"
-        )
+        if not thinking.begun:
+            thought = f"({_literal(thinking.opener)} {thought})?"
+        start = f"{thought} {start}"
     _check(rules.text(start), "tools" if tools or not shape else shape.param)
     return rules.text(start)
 
@@ -86,13 +84,13 @@ class _Rules:
         return f"{_literal(before.replace('NAME', tool.full_name))} {arguments} {_literal(after)}"
 
     def _parameters(self, schema: Json, lenient: bool) -> str:
-        required = schema.get("required") if isinstance(schema.get("required"), list) else []
+        listed = schema.get("required")
+        required = (
+            [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
+        )
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        closer, parameters = _literal("\n</parameter>"), []
-        unlisted = {key: {} for key in required or () if isinstance(key, str)}
-        for key, own in (
-            schemas.properties(schema) | unlisted | schemas.properties(schema)
-        ).items():
+        closer, parameters, known = _literal("\n</parameter>"), [], schemas.properties(schema)
+        for key, own in (known | {key: known.get(key, {}) for key in required}).items():
             if not schemas.is_bare_text(own):
                 whole = own | shared if isinstance(own, dict) else own
                 value = f"{self._json(whole, lenient)} {closer}"
@@ -101,7 +99,7 @@ class _Rules:
             else:
                 value = self.add(f"{ANY_TEXT} {_literal('</parameter>')}", lazy=True)
             opener = _literal(f"<parameter={key}>\n")
-            parameters.append(f'({opener} {value} "\\n"){"" if key in unlisted else "?"}')
+            parameters.append(f'({opener} {value} "\\n"){"" if key in required else "?"}')
         return " ".join(parameters)
 
     def _json(self, schema: Any, lenient: bool) -> str:

@@ -42,10 +42,10 @@ class Reader:
         yield
 
     def sees(self, literal: str) -> Reading[bool]:
-        while (
-            len(self.unread) < len(literal) and literal.startswith(self.unread) and not self.ended
-        ):
-            yield
+        while len(self.unread) < len(literal) and literal.startswith(self.unread):
+            if self.ended and not self.unread:
+                return False
+            yield from self.more()
         return self.unread.startswith(literal)
 
     def skip_space(self) -> Reading[None]:
@@ -62,7 +62,7 @@ class Reader:
 
     def expect(self, literal: str) -> Reading[None]:
         if not (yield from self.accept(literal)):
-            raise Ended if literal.startswith(self.unread) else Mismatch
+            raise Mismatch if self.unread else Ended
 
     def until(self, markers: Sequence[str], emit: Emit, padding: str = "") -> Reading[str]:
         """Emits up to the first marker, which it gives but does not take. Nor does it take the
