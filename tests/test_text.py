@@ -23,6 +23,9 @@ NO_LATE_SYSTEM = (
     "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}"
 ) + PLAIN
 DROPS_OTHER_ROLES = PLAIN.replace("messages", "messages if m.role in ('user', 'assistant')")
+SYSTEM_WITH_LAST_USER = PLAIN.replace(
+    "messages", "messages if m.role != 'system' or messages[-1].role == 'user'"
+)
 KNOWS_DEVELOPER = PLAIN.replace("m.role", "'dev' if m.role == 'developer' else m.role")
 
 
@@ -186,6 +189,8 @@ def test_only_what_could_still_be_a_stop_string_is_held():
             "system user assistant system user",
             "<system>0<user>1<assistant>2<user>3\n\n4",
         ),
+        (SYSTEM_WITH_LAST_USER, "system user", "<system>0<user>1"),
+        (SYSTEM_WITH_LAST_USER, "system user tool", "<user>0\n\n1<tool>2"),
         (NO_LATE_SYSTEM, "user developer", "<user>0\n\n1"),
         (
             DROPS_OTHER_ROLES,

@@ -133,9 +133,10 @@ def test_a_real_model_with_no_tools_in_its_template_makes_forced_calls(smol, ask
 
 
 def test_a_forced_call_that_is_cut_off_ends_with_length_and_no_markup(agent, ask):
-    finishes = set()
-    for limit in range(1, 60, 4):
-        (choice,) = ask(agent, "~", tools=TOOLS[1:], tool_choice="required", max_tokens=limit)
+    forced = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
+    for limit in range(1, 99):
+        (choice,) = ask(agent, "?", max_tokens=limit, reasoning_effort="none", **forced)
         assert not choice.message.content
-        finishes.add(choice.finish_reason)
-    assert "length" in finishes <= {"length", "tool_calls"}
+        if choice.finish_reason != "length":
+            break
+    assert limit > 20 and (choice.finish_reason, calls_of(choice)) == ("tool_calls", [("time", {})])

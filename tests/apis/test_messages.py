@@ -53,7 +53,7 @@ def test_tools_are_used_and_their_results_taken_back(agent, send):
     ]
     history = [*user("Go!"), {"role": "assistant", "content": message.content}, *user(results)]
     assert send(history, tools=TOOLS, thinking=THINKING).content[-1].text == "It is sunny."
-    forced = send(user("Go!"), tools=TOOLS, tool_choice={"type": "tool", "name": "weather"})
+    forced = send(user("Go?"), tools=TOOLS, tool_choice={"type": "tool", "name": "weather"})
     assert [block.name for block in forced.content] == ["weather"]
 
 

@@ -32,6 +32,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the model's chat template is not valid: {error}") from None
         self._opens_with_system = self._keeps("system", "user")
+        # One puts the system turn into the last, but only if that is the user's.
+        self._always_shows_system = self._keeps("system", "user", "assistant")
         self._shows_user = self._opens_with_system or self._keeps("user")
         self._kept_later = {"user", "assistant"}
         self._kept_later |= {
@@ -83,12 +85,13 @@ class ChatTemplate:
 
     def _adapt(self, turns: Sequence[Turn], kept_later: set[str]) -> list[Turn]:
         groups: list[list[Turn]] = []
-        recast_before = False
+        recast_before, ends_with_user = False, bool(turns) and turns[-1].role == "user"
+        opens = self._opens_with_system and (ends_with_user or self._always_shows_system)
         for turn in turns:
             role = "system" if turn.role == "developer" and not self._knows_developer else turn.role
             before = groups[-1][0].role if groups else None
             opening = role == "system" and before in (None, role) and len(groups) < 2
-            kept = self._opens_with_system if opening else role in kept_later or role == "developer"
+            kept = opens if opening else role in kept_later or role == "developer"
             role = role if kept else "user"
             # Templates allow one opening system turn, and may insist that the others alternate.
             if before != role or not (opening or recast_before or not kept):
