@@ -93,6 +93,13 @@ BAD = [
     (CHAT, {"messages": HELLO, "tools": [{"type": "web_search"}]}, "tools[0].type"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"messages": HELLO, "continue_final_message": True}, "continue_final_message"),
+    (COMPLETIONS, {"prompt": [1] * 2000, "echo": True, "logprobs": 20, "n": 128}, "logprobs"),
+    (COMPLETIONS, {"prompt": "A", "guided_choice": ["a" * 300_000], "n": 128}, "n"),
+    (
+        CHAT,
+        message(role="assistant") | {"continue_final_message": True, "guided_regex": "a"},
+        "messages",
+    ),
     (RESPONSES, {"input": "hi"}, "model"),
     *(
         (RESPONSES, {"model": "alias", "input": "hi"} | fields, param)
@@ -148,6 +155,7 @@ def test_a_body_must_be_a_json_object(scripted, body):
 
 def test_a_huge_body_is_refused(scripted):
     assert refusal(scripted, CHAT, b" " * (4 << 20) + b"{}", 413)["param"] == "body"
+    assert refusal(scripted, CHAT, {"messages": HELLO, "x": [[]] * 300_000}, 413)["param"] == "body"
 
 
 def test_unknown_models_and_routes_are_not_found(scripted):

@@ -10,7 +10,7 @@ from tests.support.server import HELLO, Server, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 EDGES = [2, 15, 16, 17, 33, 191, 192, 193, 385]  # pages are 16 tokens, and chunks up to 192
-SMALL_POOL = "--kv-cache-size", "10MiB"  # 28 pages
+SMALL_POOL = "--kv-cache-size", "10400KiB"  # 28 pages
 WAYS = {
     "shm": ("--split", "always", "--transport", "shm"),
     "grpc": ("--split", "always", "--transport", "grpc"),

@@ -251,3 +251,12 @@ def test_choices_wait_for_their_leader_and_then_compute_only_the_last_page():
     for id in "abc":
         rig.scheduler.add(id, request, rig.now, leader="a" * (id != "a"))
     assert rig.finish() == [{"a": 100}, {"a": 100}, {"a": 50}, {"b": 10, "c": 10}]
+
+
+def test_when_a_leader_ends_before_its_pages_come_one_other_takes_its_place():
+    rig, request = Rig(), Request("", tuple(range(250)), 1)
+    for id in "abcd":
+        rig.scheduler.add(id, request, rig.now, leader="a" * (id != "a"))
+    rig.scheduler.cancel("a")
+    assert rig.step() == {"b": 100} and rig.scheduler.load().pages_in_use == 16
+    assert rig.finish()[-1] == {"c": 10, "d": 10}

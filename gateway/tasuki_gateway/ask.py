@@ -139,15 +139,18 @@ class PastCall:
     arguments: Json | str  # text is JSON, or was meant to be
 
 
+def parse_arguments(text: str) -> Json | None:
+    try:
+        check_json(parsed := json.loads(text.strip() or "{}"), "", largest=1 << 30)
+    except (ValueError, RecursionError, BadField):
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
 def as_arguments(arguments: Json | str) -> Json:
     """A call that was cut off, or badly written, must not make every later turn fail."""
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        check_json(parsed := json.loads(arguments.strip() or "{}"), "", largest=1 << 30)
-    except (ValueError, RecursionError, BadField):
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+    parsed = parse_arguments(arguments) if isinstance(arguments, str) else arguments
+    return {"arguments": arguments} if parsed is None else parsed
 
 
 @dataclass(frozen=True)

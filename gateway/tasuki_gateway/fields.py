@@ -23,7 +23,9 @@ def parse(fields: Any, shape: type[Parsed], within: str = "") -> Parsed:
     """Unknown fields are ignored, and a null is the same as leaving the field out."""
     if not isinstance(fields, dict):
         raise BadField(within, "must be an object")
-    stated = {x: fields[x] for x in shape.__struct_encode_fields__ if fields.get(x) is not None}
+    stated = {
+        x: _whole_if_it_is(fields[x]) for x in shape.__struct_fields__ if fields.get(x) is not None
+    }
     try:
         return msgspec.convert(stated, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -76,15 +78,14 @@ def check_json(value: Any, param: str, largest: int = LARGEST_JSON) -> None:
 
 def load_json(text: str | bytes | bytearray, param: str) -> Any:
     try:
-        return json.loads(text, parse_float=_number)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadField(param, f"is not valid JSON: {error}") from None
 
 
-def _number(text: str) -> float:
+def _whole_if_it_is(value: Any) -> Any:
     """JSON has one kind of number, and some clients write 4 as 4.0."""
-    number = float(text)
-    return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _bad_field(complaint: str, within: str) -> BadField:

@@ -47,6 +47,10 @@ class Prompter:
         template, vocabulary = self.template, self.vocabulary
         if template is None or vocabulary is None:
             raise BadField(ask.param, "this model has no chat template: send a prompt instead")
+        if chat.continued and (ask.shape or chat.tool_choice.mode is Calling.REQUIRED):
+            raise BadField(
+                ask.param, "an answer that is continued cannot have a shape or a forced call"
+            )
         plain, tools = vocabulary.as_plain_text, chat.callable_tools
         described = [tool.described() for tool in chat.tools]
         check_json(described, "tools")
@@ -70,7 +74,9 @@ class Prompter:
             return Prompted([tokens])
         format, parallel = template.call_format if tools else None, chat.tool_choice.parallel
         guided = bool(ask.shape) or chat.tool_choice.mode is Calling.REQUIRED
-        return Prompted([tokens], Markup(thinking, format, tuple(tools), parallel, guided))
+        return Prompted(
+            [tokens], Markup(thinking, format, tuple(tools), parallel, is_guided(ask), guided)
+        )
 
 
 def is_guided(ask: Ask) -> bool:

@@ -26,6 +26,8 @@ from tasuki_gateway.text.writer import TextWriter
 
 Result = TypeVar("Result")
 
+MOST_GRAMMAR_BYTES = 32 << 20
+MOST_LOGPROBS = 2_500_000
 INLINE_CHARACTERS = 4_000  # about a millisecond's tokenizing; more would delay other streams
 
 
@@ -90,6 +92,7 @@ class ServedModel:
         for prompt in prompted.prompts:
             self._check_prompt(prompt, ask.param)
         grammar, sampling = grammar_of(ask, prompted.markup), self._sampling(options)
+        self._check_size(ask, prompted.prompts, grammar)
         # A grammar ends its answer by allowing nothing else.
         endings = () if options.ignore_eos and not grammar else self._eos
 
@@ -147,6 +150,20 @@ class ServedModel:
         if len(prompt) >= self.context:
             raise ContextExceeded(param, self.context, str(len(prompt)))
         self._check_ids(prompt, param)
+
+    def _check_size(self, ask: Ask, prompts: list[list[int]], grammar: str) -> None:
+        """What each choice costs is within its own limits, but there may be many."""
+        if ask.choices * len(grammar) > MOST_GRAMMAR_BYTES:
+            raise BadField("n", "is too many choices for so large a grammar")
+        if ask.logprobs is not None and ask.choices > 1:
+            limit = ask.options.max_tokens or self.context
+            tokens = sum(
+                min(len(x) + limit, self.context) - len(x) * (not ask.echo) for x in prompts
+            )
+            if tokens * ask.options.n * (1 + ask.logprobs) > MOST_LOGPROBS:
+                raise BadField(
+                    "logprobs", f"could come to over {MOST_LOGPROBS} in all: ask for fewer"
+                )
 
     def _check_ids(self, tokens: Collection[int], param: str) -> None:
         size = len(self._spellings.pieces)

@@ -64,7 +64,8 @@ def test_stops_limits_and_an_answer_that_the_client_has_begun(send):
         "unn",
         "It is s",
     )
-    assert send(user("Go!"), tools=TOOLS, max_tokens=4).stop_reason == "max_tokens"
+    cut_off = send(user("Go!"), tools=TOOLS, max_tokens=4)
+    assert (cut_off.stop_reason, cut_off.content[-1].input) == ("max_tokens", {})
     assert (
         send([*user("Hi"), {"role": "assistant", "content": "\n\nIt is"}]).content[0].text
         == " sunny."

@@ -14,6 +14,7 @@ from tasuki.model.spellings import Spellings
 from tasuki.request import Finish
 from tasuki_gateway.ask import PastCall, Tool, Turn
 from tasuki_gateway.deltas import gather
+from tasuki_gateway.errors import BadField
 from tasuki_gateway.text.call_formats import HERMES, LLAMA_3, MISTRAL, MISTRAL_LIST, QWEN_XML
 from tasuki_gateway.text.chat import THINKING, ChatTemplate
 from tasuki_gateway.text.grammar import answer_grammar
@@ -72,6 +73,7 @@ SAMPLES = [
     (QWEN_XML, f"<tool_call>\n{XML_F}</tool_call>\n<tool_call><function=g></function>", "", "", BOTH),
     (QWEN_XML, f"<think>So <tool_call>{XML_F}<function=g></function></tool_call>", "So", "", BOTH),
     (QWEN_XML, xml(text=12, code=12), "", "", [("f", {"text": "12", "code": "12"})]),
+    (QWEN_XML, xml(code='"a\\n"'), "", "", [("f", {"code": '"a\\n"'})]),
     (QWEN_XML, xml(code=None, flags="[true]"), "", "", [("f", {"code": None, "flags": [True]})]),
     (QWEN_XML, xml(days="many", new=True), "", "", [("f", {"days": "many", "new": True})]),
     (LLAMA_3, f'{{"name": "f", "parameters": {ARGUMENTS}}}; {{"name":"g","parameters":{{}}}}', "", "", BOTH),
@@ -169,7 +171,7 @@ def test_whatever_a_forced_grammar_allows_is_a_valid_call_unless_it_is_cut_off(n
     rng, schemas = random.Random(0), {"f": SCHEMA, "g": {"maxProperties": 0}}
     for number in range(30):
         thinking = THINKING[0]._replace(begun=True) if number % 3 == 0 else None
-        markup = Markup(thinking, FORMATS[name][0], TOOLS, guided=True)
+        markup = Markup(thinking, FORMATS[name][0], TOOLS, held=True, guided=True)
         answer = wander(answer_grammar(None, markup, TOOLS, forced=True), rng)
         _, text, calls, finish = written(markup, [answer])
         assert (text, finish) == ("", Finish.TOOL_CALLS), answer
@@ -178,6 +180,42 @@ def test_whatever_a_forced_grammar_allows_is_a_valid_call_unless_it_is_cut_off(n
         for limit in range(len(answer) if number < 4 else 0):
             _, text, _, finish = written(markup, [answer[:limit]], finish=Finish.LENGTH)
             assert (text, finish) == ("", Finish.LENGTH), answer[:limit]
+
+
+DAYS = {
+    "properties": {"days": SCHEMA["properties"]["days"]},
+    "required": ["days"],
+    "additionalProperties": False,
+}
+GENERATED = {
+    "a root reference": {"$ref": "#/$defs/a", "$defs": {"a": DAYS}},
+    "alternatives": {"anyOf": [DAYS, {"properties": {"on": {"const": True}}, "required": ["on"], "additionalProperties": False}]},
+    "parts": {"properties": {}, "allOf": [DAYS]},
+    "a sibling": {"properties": DAYS["properties"] | {"b": {"$ref": "#/properties/days"}}, "required": ["b"]},
+    "remarks": {"properties": {"a": {"type": "string", "format": "path", "maxLength": 2}}, "required": ["a"], "propertyNames": {"type": "string"}},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("format", [HERMES, QWEN_XML], ids=["json", "xml"])
+@pytest.mark.parametrize("name", GENERATED)
+def test_schemas_as_generators_write_them_are_held(format, name):
+    rng, tools = random.Random(0), (Tool("f", None, GENERATED[name], strict=True),)
+    markup = Markup(None, format, tools, parallel=False, held=True, guided=True)
+    for _ in range(8):
+        ((_, arguments),) = written(
+            markup, [wander(answer_grammar(None, markup, tools, True), rng)]
+        )[2]
+        jsonschema.validate(json.loads(arguments), GENERATED[name])
+
+
+@pytest.mark.parametrize(
+    "hard", [{"type": "string", "pattern": r"^(?!\.)a"}, {"type": "number", "maximum": 1.7e308}]
+)
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_can_enforce(hard):
+    tool = Tool("h", None, {"properties": {"a": hard}})
+    assert '"maximum": 9' in answer_grammar(None, Markup(None, HERMES), [tool, *TOOLS], forced=True)
+    with pytest.raises(BadField, match="tools"):
+        answer_grammar(None, Markup(None, HERMES), [replace(tool, strict=True)], forced=True)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -40,6 +40,11 @@ def test_reasoning_and_text_are_items(respond):
     )
 
 
+def test_logprobs_are_those_of_the_text(respond):
+    (part,) = respond("Why?", top_logprobs=1).output[1].content
+    assert [each.token for each in part.logprobs] == ["\n\nIt is", " sunny."]
+
+
 def test_every_kind_of_tool_that_codex_sends(respond):
     _, weather, time = respond("Go!", tools=TOOLS).output
     assert [(x.name, x.arguments, x.status) for x in (weather, time)] == [

@@ -61,6 +61,14 @@ def test_whitespace_cannot_go_on_for_ever(scripted, space):
     jsonschema.validate(json.loads(text), schema)
 
 
+def test_a_schema_may_have_a_thousand_optional_properties(scripted):
+    schema = {"type": "object", "properties": {f"p{n}": {"const": n} for n in range(1000)}}
+    schema["additionalProperties"] = False
+    no_space = dict.fromkeys(b" \n", -9)
+    text = scripted.text("A", max_tokens=30, guided_json=schema, logit_bias=no_space)
+    assert text.startswith('{"p0":0,"p1":1')
+
+
 async def test_grammars_and_biases_hold_when_steps_overlap_as_on_a_gpu(tiny):
     options = {"grammar": 'start: /[a-f]{6}/ "-" /[0-9]{6}/', "stop_tokens": frozenset([END])}
     options |= {"logit_bias": ((ord("7"), 100.0),), "logprobs": 2}

@@ -78,7 +78,8 @@ def test_every_route_but_health_needs_a_key(locked, tls):
         for path in (*paths, "/", "/health/", "/health/../status", "//status"):
             for body in (None, {}):
                 status, _, text = stranger.call(path, body, headers)
-                assert (status == 401 and "invalid_api_key" in text) == (path != "/health")
+                kind = "authentication_error" if "messages" in path else "invalid_api_key"
+                assert (status == 401 and kind in text) == (path != "/health")
     assert Client(locked.url, None, tls).call("/status", None, {"X-Api-Key": "key-of-b"})[0] == 200
     assert "key-of" not in locked.log + locked.summary
 

@@ -24,7 +24,7 @@ def launches():
 
 
 def test_no_step_waits_for_the_device_until_its_tokens_are_read(launches):
-    sampled, _ = launches
+    sampled = launches[0].sampled
     assert sampled.tokens.shape == (3,)
     with pytest.raises(NotImplementedError, match="meta"):
         sampled.read()

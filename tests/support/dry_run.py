@@ -55,7 +55,7 @@ def recorded_launches():
 
 
 def launch_steps(config, gpu):
-    """Prompts, streams, both at once, tokens not yet read, penalties, and a step with no token."""
+    """Prompts, streams, both at once, tokens not yet read, penalties, logprobs, and no token."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
@@ -72,7 +72,8 @@ def launch_steps(config, gpu):
     )
 
     def sequence(length):
-        request = Request("", (1,) * length, 9, Sampling(0.7, 0.9, 40, 0.1, 1.1, 0.1, 0.1))
+        sampling, steering = Sampling(0.7, 0.9, 40, 0.1, 1.1, 0.1, 0.1), {"logit_bias": ((1, 2),)}
+        request = Request("", (1,) * length, 9, sampling, logprobs=3, **steering)
         return Sequence("", request, 0, [], pages=list(range(length // 128 + 1)))
 
     streams, long = [sequence(n) for n in (5, 200, 333)], sequence(2000)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled
 from tasuki.model.penalties import History, penalise
-from tasuki.model.scoring import Scoring, Wanted
+from tasuki.model.scoring import Scorer, Wanted
 from tasuki.model.steering import FORBIDDING, add_biases, keep_only
 from tasuki.request import Score
 from tasuki.scheduling.sequence import Chunk, Sequence
@@ -25,6 +25,7 @@ class Runner:
     def __init__(self, model: Model, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
+        self._scorer = Scorer()
         self._sampled: Sampled | None = None
         self._places: dict[Sequence, int] = {}  # of each sequence's token in `_sampled`
 
@@ -33,13 +34,14 @@ class Runner:
         carried = {c.sequence: self._places[c.sequence] for c in plan if _is_carried(c)}
         logits = self._model.forward(make_batch(plan, self._page_size, carried))
         sampling = [chunk for chunk in plan if chunk.samples]
-        scoring = Scoring(logits, wanted) if (wanted := _scores_wanted(plan, sampling)) else None
+        wanted = _scores_wanted(plan, sampling)
+        finish = self._scorer.begin(logits, wanted) if wanted else None
         self._penalise(logits, sampling, carried)
         self._steer(logits, sampling, carried)
         draws = [Draw(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
         self._sampled = self._model.sample(draws)
         self._places = {chunk.sequence: row for row, chunk in enumerate(sampling)}
-        return Launched(self._sampled, scoring.finish(self._sampled.tokens) if scoring else list)
+        return Launched(self._sampled, finish(self._sampled.tokens) if finish else list)
 
     def rest(self) -> float | None:
         return self._model.rest()

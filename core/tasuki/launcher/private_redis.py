@@ -27,6 +27,9 @@ class PrivateRedis:
         # Not arguments, which any user can read. It must not load a dump that lies about.
         self._config = f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'
         self._config += f"dbfilename unused-{port}-{secrets.token_hex(4)}.rdb\n"
+        self._config += (
+            "hz 2\n"  # it has next to no housekeeping, and an idle server should be idle
+        )
 
     @staticmethod
     def if_installed() -> "PrivateRedis | None":

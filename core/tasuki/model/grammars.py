@@ -6,6 +6,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tasuki.model.spellings import Spellings
 
+MOST_ITEMS_IN_ROW = 20_000
+# Or llguidance would tokenize all the text that must come next, at every step.
+NO_FORCING = '%llguidance {"no_forcing": true}'
+
 
 class BadGrammar(Exception):
     """Says what is wrong with it."""
@@ -49,10 +53,10 @@ class Grammars:
 
     def compile(self, lark: str) -> Matcher:
         """It can take a second, without the GIL."""
-        limits = LLParserLimits(verbose_errors=False)  # or they would quote the answer
-        matcher = LLMatcher(
-            self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
-        )
+        # Verbose errors would quote the answer. Each optional property is several items in a row.
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=MOST_ITEMS_IN_ROW)
+        grammar = LLMatcher.grammar_from_lark(f"{NO_FORCING}\n{lark}")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # which finds a grammar that nothing matches
         if matcher.is_error():
             raise BadGrammar(matcher.get_error())
@@ -60,26 +64,15 @@ class Grammars:
 
 
 class _Words:
-    """A tokenizer as llguidance wants one. It is asked to split only text that a grammar forces,
-    for which the longest match does as well as the real tokenizer, in far less memory."""
+    """A tokenizer as llguidance wants one, in far less memory than the real one."""
 
     bos_token_id = None
 
     def __init__(self, spellings: Spellings, endings: frozenset[int]) -> None:
-        special = spellings.controls | endings
         self.tokens = spellings.pieces
-        self.special_token_ids = sorted(special)
+        self.special_token_ids = sorted(spellings.controls | endings)
         self.eos_token_id = min(endings)
-        self._ids = {x: token for token, x in enumerate(self.tokens) if token not in special}
-        self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        tokens, start = [], 0
-        while start < len(text):
-            ends = range(min(start + self._longest, len(text)), start, -1)
-            end = next((end for end in ends if text[start:end] in self._ids), None)
-            if end is None:
-                break
-            tokens.append(self._ids[text[start:end]])
-            start = end
-        return tokens
+        """With no forcing, it is never asked to split a grammar's text."""
+        return []

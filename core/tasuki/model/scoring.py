@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 from tasuki.kernels.tensors.stream import download, upload
 from tasuki.request import Score
 
-FLOOR = -9999.0  # JSON has no infinity
+FLOOR = -9999.0  # JSON has no infinity, and no NaN
 BLOCK = 128
+
+Finish: TypeAlias = Callable[[Tensor], Callable[[], list[Score]]]  # given the sampled tokens
 
 
 class Wanted(NamedTuple):
@@ -21,31 +24,45 @@ class Wanted(NamedTuple):
     token: int | None  # None for the one that will be sampled from this row
 
 
-class Scoring:
-    """Made before the logits are changed. Nothing waits for the device until scores are read."""
+class Scorer:
+    """Nothing here waits for the device until scores are read."""
 
-    def __init__(self, logits: Tensor, wanted: Sequence[Wanted]) -> None:
-        """Rows are in order, and those that sample come first."""
-        self._wanted = wanted
-        self._rows = upload(np.array([each.row for each in wanted]), logits.device)
-        every = len(wanted) == len(logits)
-        self._logprobs = (logits if every else logits[self._rows]).log_softmax(-1)
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, 0)  # kept, since fresh memory costs more than the arithmetic
 
-    def finish(self, sampled: Tensor) -> Callable[[], list[Score]]:
-        known = [each.token for each in self._wanted if each.token is not None]
-        drawn = sampled[self._rows[: len(self._wanted) - len(known)]].clamp(min=0)
-        tokens = torch.cat((drawn, upload(np.array(known, np.int64), sampled.device)))[:, None]
-        ids = torch.cat((tokens, _best(self._logprobs, max(x.rivals for x in self._wanted))), dim=1)
-        values = self._logprobs.gather(1, ids).nan_to_num_(FLOOR).clamp_(min=FLOOR)
-        copies = download(ids), download(values)
+    def begin(self, logits: Tensor, wanted: Sequence[Wanted]) -> Finish:
+        """Before the logits are changed. Rows are in order, and those that sample come first."""
+        if len(self._memory) < len(wanted):
+            self._memory = logits.new_empty(len(wanted), logits.shape[1])
+        logprobs, rows = self._memory[: len(wanted)], [each.row for each in wanted]
+        if logits.is_cpu:  # a row at a time stays in the cache
+            for row, out in zip(rows, logprobs, strict=True):
+                torch.log_softmax(logits[row], 0, out=out)
+        else:
+            torch.log_softmax(logits[upload(np.array(rows), logits.device)], 1, out=logprobs)
+        return partial(_finish, logprobs, wanted)
 
-        def read() -> list[Score]:
-            rows = zip(self._wanted, *(copy().tolist() for copy in copies), strict=True)
-            return [
-                Score(tuple(ids[: x.rivals + 1]), tuple(ps[: x.rivals + 1])) for x, ids, ps in rows
-            ]
 
-        return read
+def _finish(
+    logprobs: Tensor, wanted: Sequence[Wanted], sampled: Tensor
+) -> Callable[[], list[Score]]:
+    drawn = np.array([each.row for each in wanted if each.token is None], np.int64)
+    ids = sampled[upload(drawn, sampled.device)].clamp(min=0).long()
+    if known := [each.token for each in wanted if each.token is not None]:
+        ids = torch.cat((ids, upload(np.array(known), sampled.device)))
+    ids = ids[:, None]
+    if rivals := max(each.rivals for each in wanted):
+        ids = torch.cat((ids, _best(logprobs, rivals)), dim=1)
+    copies = download(ids), download(logprobs.gather(1, ids))
+
+    def read() -> list[Score]:
+        rows = zip(wanted, *(copy().tolist() for copy in copies), strict=True)
+        return [
+            Score(tuple(ids[: x.rivals + 1]), tuple(max(FLOOR, p) for p in values[: x.rivals + 1]))
+            for x, ids, values in rows
+        ]
+
+    return read
 
 
 def _best(logprobs: Tensor, count: int) -> Tensor:

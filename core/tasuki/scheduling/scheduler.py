@@ -225,10 +225,12 @@ class Scheduler:
         return self._sequences.get(sequence.id) is sequence
 
     def _follows(self, sequence: Sequence) -> bool:
-        leader = sequence.leader
-        return bool(
-            leader and self._is_live(leader) and leader.furthest < len(leader.request.prompt)
-        )
+        """A leader that has ended with no pages here leaves its place to the first who asks."""
+        while (leader := sequence.leader) and leader.furthest < len(leader.request.prompt):
+            if self._is_live(leader):
+                return leader is not sequence
+            sequence.leader = leader.heir = leader.heir or sequence
+        return False
 
     def _wanting(self) -> list[Sequence]:
         context = self._limits.context

@@ -34,6 +34,7 @@ class Sequence:
     offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
     guide: Guide | None = None
     leader: "Sequence | None" = None  # has the same prompt, which this one leaves to it
+    heir: "Sequence | None" = None  # leads in its place
     tokens: "array[int]" = field(init=False)
     computed: int = 0
     planned: int = 0  # `computed`, and the positions in steps that have not been applied yet

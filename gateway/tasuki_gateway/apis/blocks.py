@@ -28,6 +28,8 @@ class Blocks:
                 self._close_block(delta.ending)
                 self._finish(delta.ending, piece.summary)
                 continue
+            if not delta.text and delta.kind is not Kind.CALL:
+                continue
             if not self._open or delta.kind is Kind.CALL or not _continues(self._open, delta):
                 self._close_block(None)
                 self._open, self._texts = delta, []

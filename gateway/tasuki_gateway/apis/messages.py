@@ -8,7 +8,7 @@ from tasuki_gateway.answer import Answer
 from tasuki_gateway.apis import messages_input
 from tasuki_gateway.apis.blocks import Blocks
 from tasuki_gateway.apis.interface import Api
-from tasuki_gateway.ask import Ask, as_arguments
+from tasuki_gateway.ask import Ask, parse_arguments
 from tasuki_gateway.deltas import Delta, Ending, Kind, Summary, Usage
 from tasuki_gateway.errors import ApiError
 from tasuki_gateway.fields import Json
@@ -81,7 +81,7 @@ class MessageReplies(Blocks):
 
 def _block(first: Delta, text: str) -> Json:
     if call := first.call:
-        use = {"id": call.id, "name": call.tool.name, "input": as_arguments(text)}
+        use = {"id": call.id, "name": call.tool.name, "input": parse_arguments(text) or {}}
         return {"type": "tool_use", **use, "caller": {"type": "direct"}}
     if first.kind is Kind.REASONING:
         return {"type": "thinking", "thinking": text, "signature": text and SIGNATURE}

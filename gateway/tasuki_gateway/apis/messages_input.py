@@ -47,7 +47,7 @@ class _Result(Struct):
 
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
-    content: str | list[_Block]
+    content: str | Annotated[list[_Block], Meta(max_length=MOST_MESSAGES)]
 
 
 class _Tool(Struct):
@@ -95,6 +95,8 @@ def read_uncapped(body: Json) -> Ask:
     turns = [Turn("system", system)] if system else []
     for index, message in enumerate(fields.messages):
         turns += _turns(message, f"messages[{index}].content")
+        if len(turns) > MOST_MESSAGES + 1:
+            raise BadField("messages", f"with tool results, there may be at most {MOST_MESSAGES}")
     thinks = bool(fields.thinking and fields.thinking.type != "disabled")
     chat = Chat(
         turns,
@@ -126,11 +128,13 @@ def _turns(message: _Message, within: str) -> Iterator[Turn]:
             calls.append(PastCall(block.id or "", block.name, block.input or {}))
         elif block.type == "tool_result":
             content = parse({"content": block.content}, _Result, param).content
+            if isinstance(content, list):
+                content = [part for part in content if part.type != "tool_reference"]
             text, results = openai.text_of(content, f"{param}.content"), results + 1
             yield Turn(
                 "tool", "Error: " * bool(block.is_error) + text, call_id=block.tool_use_id or ""
             )
-        else:
+        elif block.type != "server_tool_use" and not block.type.startswith(HOSTED):
             raise BadField(f"{param}.type", "this model takes only text, thinking and tools")
     if texts or calls or not results:
         yield Turn(message.role, "\n".join(texts), "\n".join(filter(None, thoughts)), tuple(calls))

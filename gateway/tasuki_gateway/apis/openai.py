@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from tasuki_gateway.answer import Answer
@@ -163,7 +164,9 @@ class Choices:
 
     def whole(self, piece: Piece) -> Json:
         assert piece.summary
-        choices = [self._choice(*each, whole=True) for each in sorted(gather(piece.deltas).items())]
+        # Each is encoded by itself, since that holds the GIL.
+        made = (self._choice(*each, whole=True) for each in sorted(gather(piece.deltas).items()))
+        choices = [msgspec.Raw(msgspec.json.encode(choice)) for choice in made]
         return self._head | {"choices": choices} | _usage(piece.summary) | _timings(piece.summary)
 
     def events(self, piece: Piece) -> list[Json]:

@@ -99,7 +99,7 @@ def _add_item(turns: list[Turn], item: _Item, param: str) -> None:
             _add_to_assistant(turns, turn)
         else:
             turns.append(turn)
-    elif not item.type.endswith("_call"):  # those are of hosted tools, which are left out too
+    elif not item.type.endswith(("_call", "_output")):  # of hosted tools, which are left out
         raise BadField(f"{param}.type", "is not supported: send the item itself")
 
 

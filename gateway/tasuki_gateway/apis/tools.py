@@ -5,6 +5,7 @@ Chat completions put the fields of each under its type's name, and Responses has
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -43,7 +44,7 @@ class _Allowed(Struct):
 
 def read_tools(body: Json, skip_hosted: bool) -> tuple[list[Tool], ToolChoice]:
     fields = parse(body, _Fields)
-    tools = list(_tools(fields.tools, "tools", None, skip_hosted))
+    tools = list(islice(_tools(fields.tools, "tools", None, skip_hosted), MOST_TOOLS + 1))
     if isinstance(fields.tool_choice, str):
         return tools, ToolChoice(Calling(fields.tool_choice), None, fields.parallel_tool_calls)
     kind, inner, param = _unwrap(fields.tool_choice, "tool_choice")

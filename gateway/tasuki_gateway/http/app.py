@@ -34,6 +34,7 @@ from tasuki_gateway.http.sending import (
 )
 from tasuki_gateway.keys import Keys
 
+BYTES_FOR_EACH_BRACKET = 16
 APIS = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
@@ -157,6 +158,9 @@ class HttpFront:
                     raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
         except ClientDisconnect:
             raise ClientGone("the client left") from None
+        # Parsing holds the GIL, and far longer for a list or an object than for its few bytes.
+        if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_BRACKET):
+            raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
         if not isinstance(body := load_json(content, "body"), dict):
             raise BadField("body", "must be a JSON object")
         return body

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tasuki_gateway.ask import Tool
+from tasuki_gateway.fields import Json
 from tasuki_gateway.text import schemas
 from tasuki_gateway.text.reader import Mismatch, Reader, Reading
 
@@ -15,6 +16,10 @@ ARGUMENT_KEYS = "arguments", "parameters"
 
 class Calls(Protocol):
     """Where calls go as they are read."""
+
+    @property
+    def held(self) -> bool:
+        """To a grammar."""
 
     def knows(self, name: str) -> bool: ...
 
@@ -138,12 +143,13 @@ def _read_xml(reader: Reader, calls: Calls) -> Reading[None]:
     yield from reader.expect("<function=")
     while True:
         name, _ = yield from reader.word([">"], LONGEST_NAME)
-        tool, separator = calls.begin_call(name), ""
+        root, separator = calls.begin_call(name).parameters, ""
+        forms = schemas.forms(root)
         calls.add_arguments("{")
         while (yield from reader.accept("<parameter=")):
             key, _ = yield from reader.word([">"], LONGEST_NAME)
             calls.add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from _read_parameter(reader, calls, tool, key)
+            yield from _read_parameter(reader, calls, schemas.parameter(forms, key), root)
             separator = ", "
         yield from reader.expect("</function>")
         calls.add_arguments("}")
@@ -154,12 +160,9 @@ def _read_xml(reader: Reader, calls: Calls) -> Reading[None]:
         yield from reader.expect("</tool_call>")
 
 
-def _read_parameter(reader: Reader, calls: Calls, tool: Tool, key: str) -> Reading[None]:
+def _read_parameter(reader: Reader, calls: Calls, schema: Any, root: Json | None) -> Reading[None]:
     """One newline on each side is the format's, and the rest is the value's."""
-    schema, closers = (
-        schemas.properties(tool.parameters).get(key),
-        ["\n</parameter>", "</parameter>"],
-    )
+    closers = "\n</parameter>", "</parameter>"
     reader.take((yield from reader.sees("\n")))
     if schemas.is_bare_text(schema):
         calls.add_arguments('"')
@@ -167,10 +170,13 @@ def _read_parameter(reader: Reader, calls: Calls, tool: Tool, key: str) -> Readi
             closers, lambda text: calls.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
         )
         calls.add_arguments('"')
+    elif calls.held:  # the grammar has it as JSON
+        yield from reader.json_value(calls.add_arguments)
+        closer = yield from reader.until(closers, len)
     else:
         pieces: list[str] = []
         closer = yield from reader.until(closers, pieces.append)
-        calls.add_arguments(schemas.typed("".join(pieces), schema, tool.parameters))
+        calls.add_arguments(schemas.typed("".join(pieces), schema, root))
     reader.take(len(closer))
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -20,10 +21,32 @@ ANY_TEXT = "/(?s:.*)/"
 # Between JSON's tokens: a space, or a new line with its indent. More would let a model loop there.
 WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
 LONGEST_COMPLAINT = 200
+LARGEST = 8 << 20  # the XML format repeats a schema for each parameter that refers to it
 
 
 def answer_grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], forced: bool) -> str:
     """`tools` are those that may be called. Raises if a client's part of it is not valid."""
+    try:
+        return _grammar(shape, markup, tools, forced)
+    except BadField:
+        if not markup.format:
+            raise
+        return _grammar(shape, markup, [_within_reach(x, markup.format) for x in tools], forced)
+
+
+def _within_reach(tool: Tool, format: CallFormat) -> Tool:
+    """One that is not strict loses its patterns and bounds, if a grammar cannot have them."""
+    try:
+        _grammar(None, Markup(format=format), [tool], forced=True)
+    except BadField:
+        if not tool.strict:
+            return replace(
+                tool, parameters=schemas.rewritten(tool.parameters, schemas.without_limits)
+            )
+    return tool
+
+
+def _grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], forced: bool) -> str:
     rules, ways = _Rules(), []
     if shape and not (tools and forced):
         ways.append(rules.shape(shape))
@@ -43,12 +66,15 @@ def answer_grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], f
 class _Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._size = 0
 
     def text(self, start: str) -> str:
         return "\n".join((f"start: {start}", *self._lines))
 
     def add(self, body: str, lazy: bool = False) -> str:
-        name = f"rule_{len(self._lines)}"
+        name, self._size = f"rule_{len(self._lines)}", self._size + len(body)
+        if self._size > LARGEST:
+            raise BadField("tools", f"their grammar would be over {LARGEST} bytes")
         self._lines.append(f"{name}{'[lazy]' * lazy}: {body}")
         return name
 
@@ -75,37 +101,34 @@ class _Rules:
         return [f"{opener} {calls}"]
 
     def _call(self, format: CallFormat, tool: Tool) -> str:
-        schema = {"type": "object", "properties": {}} | (tool.parameters or {})
-        if not tool.parameters or tool.parameters.keys() & {"properties"}:
-            schema.setdefault("additionalProperties", False)  # or a weak model invents some
-        lenient = not tool.strict
+        schema, lenient = schemas.closed(tool.parameters), not tool.strict
         arguments = self._parameters(schema, lenient) if format.xml else self._json(schema, lenient)
         before, after = format.call
         return f"{_literal(before.replace('NAME', tool.full_name))} {arguments} {_literal(after)}"
 
-    def _parameters(self, schema: Json, lenient: bool) -> str:
-        listed = schema.get("required")
-        required = (
-            [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
-        )
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        closer, parameters, known = _literal("\n</parameter>"), [], schemas.properties(schema)
-        for key, own in (known | {key: known.get(key, {}) for key in required}).items():
-            if not schemas.is_bare_text(own):
-                whole = own | shared if isinstance(own, dict) else own
-                value = f"{self._json(whole, lenient)} {closer}"
-            elif isinstance(own.get("enum"), list):
-                value = self._one_of([f"{each}\n</parameter>" for each in own["enum"]])
-            else:
-                value = self.add(f"{ANY_TEXT} {_literal('</parameter>')}", lazy=True)
-            opener = _literal(f"<parameter={key}>\n")
-            parameters.append(f'({opener} {value} "\\n"){"" if key in required else "?"}')
-        return " ".join(parameters)
+    def _parameters(self, root: Json, lenient: bool) -> str:
+        forms, ways = schemas.forms(root), []
+        for form in forms:
+            parameters = []
+            for key in (*form.properties, *sorted(form.required - form.properties.keys())):
+                own, opener = form.properties.get(key, {}), _literal(f"<parameter={key}>\n")
+                if not schemas.is_bare_text(schemas.parameter(forms, key)):
+                    value = self._json(schemas.standing_alone(own, root), lenient)
+                    value += " " + _literal("\n</parameter>")
+                elif isinstance(own.get("enum"), list):
+                    value = self._one_of([f"{each}\n</parameter>" for each in own["enum"]])
+                else:
+                    value = self.add(f"{ANY_TEXT} {_literal('</parameter>')}", lazy=True)
+                parameters.append(f'({opener} {value} "\\n"){"" if key in form.required else "?"}')
+            ways.append(" ".join(parameters) or '""')
+        return f"({' | '.join(ways)})"
 
     def _json(self, schema: Any, lenient: bool) -> str:
         options = {"x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": lenient}}
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return self.add(f"%json {json.dumps(whole | options)}")
+        return self.add(
+            f"%json {json.dumps(schemas.rewritten(whole, schemas.without_remarks) | options)}"
+        )
 
     def _one_of(self, texts: Sequence[str]) -> str:
         """As one terminal, since each literal in a rule would be a branch of its own."""

@@ -26,7 +26,8 @@ class Markup:
     format: CallFormat | None = None
     tools: tuple[Tool, ...] = ()
     parallel: bool = True
-    guided: bool = False  # a grammar puts the calls after the reasoning
+    held: bool = False  # a grammar has the calls
+    guided: bool = False  # and all else but the reasoning
 
 
 Part = tuple[Kind, str, Call | None]
@@ -46,7 +47,7 @@ class Parser:
         self._tools = {tool.full_name: tool for tool in markup.tools}
         self._reader = Reader()
         self._parts: list[Part] = []
-        self._held: list[str] = []  # a custom tool's arguments, which are unwrapped at their end
+        self._wrapped: list[str] = []  # a custom tool's arguments, which are unwrapped at their end
         self._begun = 0
         self._cut_off = False
         self._reading = self._read()
@@ -62,13 +63,17 @@ class Parser:
         parts, self._parts = self._parts, []
         return parts
 
+    @property
+    def held(self) -> bool:
+        return self._markup.held and self.kind is Kind.TEXT
+
     def knows(self, name: str) -> bool:
         return name in self._tools
 
     def begin_call(self, name: str) -> Tool:
         if not name:
             raise Mismatch
-        tool, self._held = self._tools.get(name) or Tool(name), []
+        tool, self._wrapped = self._tools.get(name) or Tool(name), []
         self.open_call = Call(self._begun, f"call_{secrets.token_hex(12)}", tool)
         self._begun += 1
         self._parts.append((Kind.CALL, "", self.open_call))
@@ -77,12 +82,12 @@ class Parser:
 
     def add_arguments(self, text: str) -> None:
         if self.open_call and self.open_call.tool.custom:
-            self._held.append(text)
+            self._wrapped.append(text)
         elif text:
             self._parts.append((Kind.ARGUMENTS, text, self.open_call))
 
     def end_call(self) -> None:
-        if held := "".join(self._held):
+        if held := "".join(self._wrapped):
             text = as_arguments(held).get("input")
             self._parts.append(
                 (Kind.ARGUMENTS, text if isinstance(text, str) else held, self.open_call)

@@ -1,12 +1,20 @@
-"""What a tool's schema says of its parameters, for a format that writes their values bare."""
+"""Reading and rewriting JSON Schemas. None of this may fail on one that is not valid."""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from tasuki_gateway.fields import Json
 
 ANNOTATIONS = {"type", "enum", "title", "description", "default", "examples"}
-DEEPEST_REFERENCE = 4
+BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+COMBINERS = "allOf", "anyOf", "oneOf"
+ENFORCED_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "uuid", "uri"}
+ENFORCED_FORMATS |= {"ipv4", "ipv6"}
+NAMED_PARTS = {"properties", "patternProperties", "$defs", "definitions"}
+PARTS = {*COMBINERS, "items", "prefixItems", "additionalProperties"}
+DEEPEST_REFERENCE, WIDEST = 3, 8  # which bound the work on a schema that refers to itself
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
 TYPE_NAMES = {
     bool: {"boolean"},
@@ -19,28 +27,113 @@ TYPE_NAMES = {
 }
 
 
-def properties(schema: Json | None) -> Json:
-    found = (schema or {}).get("properties")
-    return found if isinstance(found, dict) else {}
+def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
+    """With `change` applied to it and to every schema within it."""
+    if isinstance(schema, list):
+        return [rewritten(each, change) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    changed = dict(change(schema))
+    for key, part in changed.items():
+        if key in PARTS:
+            changed[key] = rewritten(part, change)
+        elif key in NAMED_PARTS and isinstance(part, dict):
+            changed[key] = {name: rewritten(each, change) for name, each in part.items()}
+    return changed
+
+
+def without_remarks(schema: Json) -> Json:
+    """Generators write keywords that rule nothing out, and that a grammar would refuse."""
+    remarks = {"propertyNames"} if schema.get("propertyNames") == {"type": "string"} else set()
+    remarks |= {"format"} if str(schema.get("format")) not in ENFORCED_FORMATS else set()
+    return {key: value for key, value in schema.items() if key not in remarks}
+
+
+def without_limits(schema: Json) -> Json:
+    return {k: x for k, x in schema.items() if k not in BOUNDS | {"pattern", "patternProperties"}}
+
+
+def closed(schema: Json | None) -> Json:
+    """A tool's, with no parameters but its own, or a weak model would invent some."""
+    whole: Json = {"type": "object"} | (schema or {"properties": {}})
+    (own,) = _forms({key: whole.get(key) for key in ("properties", "required")}, whole, 0)
+    combined = whole.keys() & {*COMBINERS, "$ref", "patternProperties"}
+    if "properties" in whole and not combined and own.required <= own.properties.keys():
+        whole.setdefault("additionalProperties", False)
+    return whole
+
+
+def standing_alone(schema: Any, root: Json) -> Any:
+    """A part of `root`, with all that its references lead to."""
+
+    def moved(part: Json) -> Json:
+        reference = part.get("$ref")
+        local = isinstance(reference, str) and reference.startswith("#")
+        return part | {"$ref": f"#/$defs/root{part['$ref'][1:]}"} if local else part
+
+    own = rewritten(schema, moved)
+    return schema if own == schema else {"allOf": [own], "$defs": {"root": rewritten(root, moved)}}
+
+
+class Form(NamedTuple):
+    """One way for an object to be."""
+
+    properties: Json
+    required: frozenset[str]
+
+
+def forms(root: Json | None) -> list[Form]:
+    return _forms(root, root or {}, 0)
+
+
+def parameter(among: list[Form], key: str) -> Any:
+    """Its schema, in whichever form."""
+    found = [form.properties[key] for form in among if key in form.properties]
+    return found[0] if found and found.count(found[0]) == len(found) else {"anyOf": found}
 
 
 def is_bare_text(schema: Any) -> bool:
-    """Whether the value is the text as it stands. Other values are written as JSON."""
+    """Whether a format that writes values bare has this as it stands, and not as JSON."""
     return (
         isinstance(schema, dict) and schema.get("type") == "string" and set(schema) <= ANNOTATIONS
     )
 
 
 def typed(text: str, schema: Any, root: Json | None) -> str:
-    """As JSON: a value of one of the schema's types if it reads as one, or else a string."""
+    """A bare value as JSON: of one of the schema's types if it reads as one, or else a string."""
     written = PYTHON_WORDS.get(text.strip(), text.strip())
     try:
         value = json.loads(written, parse_constant=int)  # which refuses NaN
     except (ValueError, RecursionError):
-        return json.dumps(text, ensure_ascii=False)
+        value = text
     types = _types(schema, root or {}, 0)
-    fits = types & TYPE_NAMES[type(value)] or "string" not in types
+    fits = not isinstance(value, str) and (types & TYPE_NAMES[type(value)] or "string" not in types)
     return written if fits else json.dumps(text, ensure_ascii=False)
+
+
+def _forms(schema: Any, root: Json, depth: int) -> list[Form]:
+    if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE:
+        return [Form({}, frozenset())]
+    known, required = schema.get("properties"), _listed(schema.get("required"))
+    names = frozenset(name for name in required if isinstance(name, str))
+    every = [[Form(known if isinstance(known, dict) else {}, names)]]
+    for part in (*_listed(schema.get("allOf"))[:WIDEST], *_referred(schema, root)):
+        every.append(_forms(part, root, depth + 1))
+    for key in ("anyOf", "oneOf"):
+        if parts := _listed(schema.get(key))[:WIDEST]:
+            every.append([form for part in parts for form in _forms(part, root, depth + 1)])
+    return list(map(_joined, islice(product(*every), WIDEST)))
+
+
+def _joined(parts: tuple[Form, ...]) -> Form:
+    if len(parts) == 1:
+        return parts[0]
+    properties: Json = {}
+    for name, own in (each for part in parts for each in part.properties.items()):
+        properties[name] = (
+            own if properties.get(name, own) == own else {"allOf": [properties[name], own]}
+        )
+    return Form(properties, frozenset[str]().union(*(part.required for part in parts)))
 
 
 def _types(schema: Any, root: Json, depth: int) -> set[str]:
@@ -48,13 +141,17 @@ def _types(schema: Any, root: Json, depth: int) -> set[str]:
         return set()
     types = {x for x in _listed(schema.get("type")) if isinstance(x, str)}
     types.update(*(TYPE_NAMES[type(value)] for value in _listed(schema.get("enum"))))
-    parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        parts.append(target)
-    return types.union(*(_types(part, root, depth + 1) for part in parts[:8]))
+    parts = [*_referred(schema, root), *(x for key in COMBINERS for x in _listed(schema.get(key)))]
+    return types.union(*(_types(part, root, depth + 1) for part in parts[:WIDEST]))
+
+
+def _referred(schema: Json, root: Json) -> list[Any]:
+    if not isinstance(reference := schema.get("$ref"), str):
+        return []
+    target: Any = root
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return [target]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -64,7 +64,10 @@ class Scribe:
     ) -> tuple[list[Delta], Finish | None]:
         was_reasoning = parser.kind is Kind.REASONING
         parts = parser.feed(text, last=bool(finish), cut_off=finish is Finish.LENGTH)
-        self.reasoning_tokens += was_reasoning or parser.kind is Kind.REASONING
+        if was_reasoning or parser.kind is Kind.REASONING:
+            self.reasoning_tokens += 1
+            if self._unsent and not parts:  # or its logprob would go with the text
+                parts = [(Kind.REASONING, "", None)]
         complete = parser.calls and not parser.open_call
         if complete and (finish is Finish.STOP or (parser.done and not finish)):
             finish = Finish.TOOL_CALLS
