@@ -92,6 +92,12 @@ def test_choices_differ_repeat_with_their_seed_and_share_one_computing_of_the_pr
     assert answer["choices"] == smol.complete(prompt, ignore_eos=True, **fields)["choices"]
 
 
+def test_choices_of_one_token_need_no_handoff_each(smol, prose):
+    steps = smol.worker("prefill")["steps"]
+    assert len(smol.complete(prose(600), n=40, max_tokens=1)["choices"]) == 40
+    assert smol.worker("prefill")["steps"] - steps < 20
+
+
 def test_each_prompt_has_its_choices_in_order_streamed_or_not(scripted):
     fields, expected = (
         {"prompt": ["W", [ord("0")], "Y"], "n": 2, "max_tokens": 5},

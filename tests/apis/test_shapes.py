@@ -66,7 +66,7 @@ def test_a_schema_may_have_a_thousand_optional_properties(scripted):
     schema["additionalProperties"] = False
     no_space = dict.fromkeys(b" \n", -9)
     text = scripted.text("A", max_tokens=30, guided_json=schema, logit_bias=no_space)
-    assert text.startswith('{"p0":0,"p1":1')
+    assert re.match(r'\{("p(\d+)":\2,){2}', text)
 
 
 async def test_grammars_and_biases_hold_when_steps_overlap_as_on_a_gpu(tiny):

@@ -15,6 +15,7 @@ step that it is in has been applied, even if it has ended.
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tasuki.request import Request, Score
 from tasuki.scheduling.cache import KvCache
@@ -230,7 +231,13 @@ class Scheduler:
             if self._is_live(leader):
                 return leader is not sequence
             sequence.leader = leader.heir = leader.heir or sequence
+            if leader.heir is sequence and leader.fetch and leader.written:
+                sequence.sourcing = partial(self._cached_by, leader.fetch.peer)
         return False
+
+    def _cached_by(self, peer: str, outlook: Outlook) -> Source | None:
+        end = (outlook.length - 1) // self.cache.page_size * self.cache.page_size
+        return Source(peer, end) if end > outlook.cached else None
 
     def _wanting(self) -> list[Sequence]:
         context = self._limits.context

@@ -10,6 +10,8 @@ import os
 import struct
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -50,6 +52,14 @@ class CoreBoard:
     @property
     def quiet(self) -> bool:
         return not self.states.any()
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def claim(self) -> None:
         self.states[self.seat] = self._busy

@@ -11,8 +11,8 @@ from torch import Tensor
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import Batch
 
-FIRST_TOKENS, FIRST_BYTES = 2048, 40 << 20  # whichever is less
-GROWTH = 4  # it grows with the memory in use, up to this many times its first size
+FIRST_TOKENS, FIRST_BYTES = 2048, 24 << 20  # whichever is less
+GROWTH = 6  # it grows with the memory in use, up to this many times its first size
 BYTES_AT_A_TIME = 256 << 10  # well under a millisecond, for which a request may have to wait
 
 

@@ -52,7 +52,9 @@ class CpuKernels:
 
     def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
         recorder = Recorder(self._shape, pages, capacity, self._board.cores)
-        return CpuModel(recorder, forward(recorder), self._board, Headroom(pages))
+        # The first compiles the kernels, which keeps 80 MiB. The others then find them cached.
+        with self._board.in_turn():
+            return CpuModel(recorder, forward(recorder), self._board, Headroom(pages))
 
 
 class CpuModel:
