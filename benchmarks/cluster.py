@@ -13,6 +13,7 @@ import typer
 
 from benchmarks.client import CLOCK, connect, stream
 from tasuki.directory import Directory
+from tasuki.kernels.cpu.storing import key_bytes, value_bytes
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.names import page_names
@@ -39,7 +40,7 @@ TRACE_MODEL = {
     "num_key_value_heads": 1,
     "max_position_embeddings": 8192,
 }
-TRACE_PAGE_BYTES = 4 * 2 * 64 * PAGE * 2
+TRACE_PAGE_BYTES = 4 * (key_bytes(64) + value_bytes(64))
 
 
 def spread(seconds: list[float]) -> str:
