@@ -1,10 +1,12 @@
 """For the APIs whose answer is a list of blocks, each of which opens, grows and closes."""
 
+from abc import ABC, abstractmethod
+
 from tasuki_gateway.deltas import Delta, Ending, Kind, Piece, Summary
 from tasuki_gateway.fields import Json
 
 
-class Blocks:
+class Blocks(ABC):
     """The whole reply is what its events have built, so that the two cannot differ."""
 
     def __init__(self) -> None:
@@ -48,21 +50,21 @@ class Blocks:
             self._close(self._open, "".join(self._texts), ending)
         self._open = None
 
-    def _start(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _start(self) -> None: ...
 
-    def _begin(self, first: Delta) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _begin(self, first: Delta) -> None: ...
 
-    def _grow(self, first: Delta, delta: Delta) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _grow(self, first: Delta, delta: Delta) -> None: ...
 
+    @abstractmethod
     def _close(self, first: Delta, text: str, ending: Ending | None) -> None:
         """`ending` is set for the last block."""
-        raise NotImplementedError
 
-    def _finish(self, ending: Ending, summary: Summary) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _finish(self, ending: Ending, summary: Summary) -> None: ...
 
 
 def _continues(first: Delta, delta: Delta) -> bool:

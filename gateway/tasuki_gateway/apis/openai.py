@@ -1,6 +1,7 @@
 """What OpenAI's APIs have in common, with vLLM's additions."""
 
 import time
+from abc import ABC, abstractmethod
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
@@ -144,7 +145,7 @@ def thinking_variables(effort: str | None) -> Json:
     return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
 
 
-class Choices:
+class Choices(ABC):
     """The replies of chat completions and of completions, which differ in what a choice holds."""
 
     ID_PREFIX = WHOLE = CHUNK = ""
@@ -196,11 +197,11 @@ class Choices:
             "finish_reason": said.ending.finish if said.ending else None,
         }
 
-    def _content(self, index: int, said: Said, whole: bool) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _content(self, index: int, said: Said, whole: bool) -> Json: ...
 
-    def _logprobs_body(self, index: int, logprobs: list[Logprob]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _logprobs_body(self, index: int, logprobs: list[Logprob]) -> Json: ...
 
 
 def logprob_body(logprob: Logprob) -> Json:
