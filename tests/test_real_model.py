@@ -97,9 +97,13 @@ def test_the_repetition_penalty_is_that_of_transformers(smol, smol_tokenizer, is
     assert not is_greedy(prompt, 16, text)
 
 
-def test_by_default_a_long_prompt_is_handed_off_and_its_repeat_is_not(smol, prose):
+def test_beside_a_stream_a_long_prompt_is_handed_off_and_its_repeat_is_not(smol, prose):
+    """A lone user's is handed off only if that has lately been quick, which depends on the load."""
     prompt = prose(993)  # one past a page, so the repeat fits in the slack at any measured pace
-    cold, warm = (smol.complete(prompt, max_tokens=4)["timings"] for _ in range(2))
+    endless = {"prompt": "Once", "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
+    with smol.openai.completions.create(model=SMOL, stream=True, **endless) as stream:
+        next(stream)
+        cold, warm = (smol.complete(prompt, max_tokens=4)["timings"] for _ in range(2))
     assert (cold["prefill_worker"], cold["transport"]) == (smol.worker("prefill")["id"], "shm")
     assert cold["decode_worker"] == warm["decode_worker"] == smol.worker("decode")["id"]
     assert warm["prefill_worker"] is None
