@@ -8,20 +8,24 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOL
-from tests.support.server import Server
+from tests.support.cluster import Cluster
 
 # docs/api.md gives the reasons.
 EXPECTED_FAILURES = {
-    "openai-chat": {"chat-image-input", "chat-error-handling"},
+    "openai-chat": {"chat-image-input"},
     "open-responses": {"image-input"},
     "anthropic": {"anth-image-input"},
 }
 
 
 @pytest.fixture(scope="module")
-def greedy():
-    with Server(SMOL, "--override-generation-config", '{"temperature": 0}') as server:
-        yield server
+def greedy(scripted_folder):
+    """With two models, since only then is a request that names none an error."""
+    with Cluster() as cluster:
+        workers = [cluster.worker("decode", model) for model in (SMOL, scripted_folder)]
+        gateway = cluster.gateway("--override-generation-config", '{"temperature": 0}')
+        gateway.sees(*workers)
+        yield gateway
 
 
 @pytest.mark.parametrize("format", EXPECTED_FAILURES)
