@@ -46,6 +46,7 @@ class Request:
     grammar: str = ""  # which the whole answer must match
     logprobs: int | None = None  # how many rivals each token's score is to have
     scores_prompt: bool = False  # its tokens get scores too, from the second on
+    trace: str = ""  # the span that it is part of, as a traceparent header
 
     @property
     def asked(self) -> int:

@@ -101,6 +101,8 @@ class ClusterOptions:
     secret: str = field(default="", repr=False)
     tls: Tls | None = None
     drain_timeout: float = 30.0
+    metrics_port: int | None = None
+    traces_endpoint: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,9 @@ class GatewayOptions:
 class GatewaySettings:
     http_socket: int  # a descriptor that is already listening
     grpc_address: str
-    shared: bool  # other gateways listen there too
+    metrics_socket: int | None
+    gateways: tuple[str, ...]  # if several share those ports: where they reach each other
     workers: int  # how many to wait for before saying that the server is ready
     options: GatewayOptions
     cluster: ClusterOptions
+    number: int = 0  # among `gateways`

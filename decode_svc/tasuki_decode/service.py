@@ -5,14 +5,19 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import grpc
+from opentelemetry.trace import Span
 
+from tasuki.monitoring.traces import as_parent, begin_span, end_span
+from tasuki.request import Request
 from tasuki.scheduling.events import Failed, Scored, Token
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sequence import Guide
+from tasuki.scheduling.sources import Sourcing
 from tasuki.settings import Split
 from tasuki.wire.convert import FINISH_TO_WIRE, report_to_wire, request_from_wire, score_to_wire
 from tasuki.wire.mailbox import Mailbox
@@ -59,7 +64,7 @@ class Session:
         self._worker = worker
         # A stream can come back on a new call while its old one is still being cleared away.
         self._namespace = uuid.uuid4().hex
-        self._open: dict[str, Opener] = {}
+        self._open: dict[str, tuple[Opener, Span]] = {}
         # If the gateway stops reading, keepalive ends the call long before this grows large.
         self._updates: Mailbox[pb.Update] = Mailbox()
 
@@ -72,20 +77,19 @@ class Session:
             always_split=worker.options.split is Split.ALWAYS,
         )
         sourcing = options.choose if options.prefill or options.owned else None
-        self._open[request.id] = opener = Opener(gateway, request.tenant, request.batch)
-        worker.open_requests[opener] += 1
-        id, relay = self._namespace + request.id, partial(self._relay, request.id)
-        leader = submission.leader and self._namespace + submission.leader
+        opener = Opener(gateway, request.tenant, request.batch)
+        self._start(request, opener, now, sourcing, leader="")
+        for each in submission.followers:
+            sampling = replace(request.sampling, seed=each.seed)
+            follower = replace(request, id=each.id, sampling=sampling, scores_prompt=False)
+            self._start(follower, opener, now, sourcing, self._namespace + request.id)
 
-        def begin(scheduler: Scheduler, guide: Guide | None) -> None:
-            scheduler.add(id, request, now, sourcing, guide=guide, leader=leader)
-
-        worker.start(id, request.grammar, begin, relay)
-
-    def cancel(self, id: str) -> None:
-        if key := self._open.pop(id, None):
-            self._worker.open_requests -= Counter([key])
+    def cancel(self, id: str, problem: str | None = None) -> None:
+        if id in self._open:
+            opener, span = self._open.pop(id)
+            self._worker.open_requests -= Counter([opener])
             self._worker.cancel(self._namespace + id)
+            end_span(span, problem)
 
     def cancel_all(self) -> None:
         for id in list(self._open):
@@ -95,6 +99,20 @@ class Session:
         while True:
             updates = await self._updates.take(UPDATES_IN_A_MESSAGE)
             await context.write(pb.DecodeStep(updates=updates))
+
+    def _start(
+        self, request: Request, opener: Opener, now: float, sourcing: Sourcing | None, leader: str
+    ) -> None:
+        worker, id = self._worker, self._namespace + request.id
+        span = begin_span("decode", request.trace, worker=worker.identity.id)
+        request = replace(request, trace=as_parent(span))
+        self._open[request.id] = opener, span
+        worker.open_requests[opener] += 1
+
+        def begin(scheduler: Scheduler, guide: Guide | None) -> None:
+            scheduler.add(id, request, now, sourcing, guide=guide, leader=leader)
+
+        worker.start(id, request.grammar, begin, partial(self._relay, request.id))
 
     def _relay(self, id: str, news: News) -> None:
         match news:
@@ -113,4 +131,4 @@ class Session:
                 self._updates.add(pb.Update(id=id, prompt_score=score_to_wire(score)))
             case Failed(_, reason):
                 self._updates.add(pb.Update(id=id, error=reason))
-                self.cancel(id)
+                self.cancel(id, reason)

@@ -1,44 +1,33 @@
 """One request's answer: the deltas of all its choices, in the pieces that a front sends."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, TypeVar
 
-import structlog
-
+from tasuki.request import Finish
 from tasuki.wire.mailbox import Mailbox
+from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.choice import Choice
 from tasuki_gateway.deltas import Delta, Piece, Summary, Timings, Usage
 from tasuki_gateway.errors import ApiError, ClientGone
+from tasuki_gateway.metrics import ModelMetrics
 from tasuki_gateway.served_model import Order
-
-log = structlog.get_logger()
 
 # The socket's buffers fill first, so a client that is this far behind has stopped reading.
 MOST_UNSENT, MORE_FOR_EACH_CHOICE = 4096, 256
-LONGEST_LABEL = 128
 LARGEST_INLINE = 1000  # deltas and logprobs: about a millisecond's work
 
 Reply = TypeVar("Reply")
 
 
-@dataclass(frozen=True)
-class Arrival:
-    id: str
-    label: str | None  # the client's own id for the request, which only ever appears in logs
-    tenant: str
-    time: float
-
-    def log(self, event: str, **facts: Any) -> None:
-        label = {"label": self.label[:LONGEST_LABEL]} if self.label else {}
-        tenant = {"tenant": self.tenant} if self.tenant else {}
-        log.info(event, request=self.id, **label, **tenant, **facts)
-
-
 class Answer:
-    def __init__(self, arrival: Arrival, model: str, orders: list[list[Order]]) -> None:
-        self.arrival, self.model = arrival, model
+    def __init__(
+        self, arrival: Arrival, model: str, orders: list[list[Order]], metrics: ModelMetrics
+    ) -> None:
+        self.arrival, self.model, self.metrics = arrival, model, metrics
+        self._prepared = time.monotonic()
         self.on_end: Callable[[], None] = lambda: None
         self.groups: list[list[Choice]] = []  # those of each prompt
         for first, *others in orders:
@@ -86,34 +75,36 @@ class Answer:
         for delta in deltas:
             self._unsent.add(delta)
             self._unfinished -= delta.ending is not None
-        if not self._unfinished:
-            summary, finish = Summary(self.usage, self._timings()), deltas[-1].ending
-            facts = asdict(summary.usage) | asdict(summary.timings)
-            self._end(summary, finish=finish and finish.finish, **facts)
+        if not self._unfinished and (last := deltas[-1].ending):
+            self._succeed(last.finish)
         elif len(self._unsent) >= self._most_unsent:
             self.fail(ClientGone("the client stopped reading"))
 
     def fail(self, error: ApiError) -> None:
-        written = self.usage.completion_tokens
-        self._end(error, finish=error.code or "error", why=str(error), completion_tokens=written)
-
-    def log(self, event: str, **facts: object) -> None:
-        self.arrival.log(event, **facts)
+        if not self._outcome:
+            written, finish = self.usage.completion_tokens, error.code or "error"
+            self.metrics.failed(error, written)
+            self._end(error, finish=finish, why=str(error), completion_tokens=written)
 
     def close(self) -> None:
         """The front has finished with it. If it had not ended, the work is cancelled."""
+        self.fail(ClientGone("the client left"))
+
+    def _succeed(self, finish: Finish) -> None:
         if not self._outcome:
-            self.fail(ClientGone("the client left"))
+            summary = Summary(self.usage, self._timings())
+            decode_s = time.monotonic() - self._choices[0].first_token_at
+            self.metrics.answered(summary, finish, self._prepared - self.arrival.time, decode_s)
+            facts = asdict(summary.usage) | asdict(summary.timings)
+            self._end(summary, finish=finish.value, **facts, decode_ms=round(decode_s * 1000, 2))
 
     def _end(self, outcome: Summary | ApiError, **facts: Any) -> None:
-        if self._outcome:
-            return
         self._outcome = outcome
         self._unsent.wake()
         for choice in self._choices:
             choice.stop_work()
         self.on_end()
-        self.log("answered", **facts)
+        self.arrival.end("answered", **facts)
 
     def _timings(self) -> Timings:
         first = self._choices[0]

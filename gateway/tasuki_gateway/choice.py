@@ -9,20 +9,23 @@ from typing import Protocol
 from tasuki.request import Finish, PromptReport, Request
 from tasuki.wire.convert import FINISH_FROM_WIRE, report_from_wire, score_from_wire
 from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.deltas import Delta, Logprob
 from tasuki_gateway.errors import ApiError
+from tasuki_gateway.metrics import ModelMetrics
 from tasuki_gateway.served_model import Order
 
 
 class Audience(Protocol):
+    arrival: Arrival
+    metrics: ModelMetrics
+
     @property
     def ended(self) -> bool: ...
 
     def add(self, deltas: list[Delta]) -> None: ...
 
     def fail(self, error: ApiError) -> None: ...
-
-    def log(self, event: str, **facts: object) -> None: ...
 
 
 class Choice:
@@ -37,7 +40,7 @@ class Choice:
         self.losses = 0  # workers that have died or frozen under it
         self.migrations = 0
         self.report = PromptReport()
-        self.first_token_at = 0.0
+        self.first_token_at = self._last_token_at = 0.0
         self._order = order
         self._resumed = 0
         self._tokens = array("i")
@@ -57,9 +60,12 @@ class Choice:
             scores_prompt=self._echoes_logprobs and not written,
         )
 
-    def moved(self, worker: str) -> None:
+    def moved(self, worker: str, drained: bool) -> None:
         self.migrations, self._resumed = self.migrations + 1, len(self._tokens)
-        self.audience.log("moved", source=self.worker, target=worker, after_tokens=self._resumed)
+        self.audience.metrics.moved(drained)
+        self.audience.arrival.log(
+            "moved", source=self.worker, target=worker, after_tokens=self._resumed
+        )
 
     def receive(self, update: pb.Update) -> None:
         news = update.WhichOneof("news")
@@ -75,11 +81,15 @@ class Choice:
         return self._order.echo is not None and self.request.logprobs is not None
 
     def _write(self, update: pb.Update) -> None:
-        scribe = self.scribe
+        scribe, before, now = self.scribe, self._last_token_at, time.monotonic()
+        self._last_token_at = now
         if update.HasField("report") and not self._resumed:  # or it is not of the client's prompt
             self.report = report_from_wire(update.report)
-        if not self._tokens:
-            self.first_token_at = time.monotonic()
+        if self._tokens:
+            self.audience.metrics.next_token(now, now - before)
+        else:
+            self.first_token_at = now
+            self.audience.metrics.first_token(now, now - self.audience.arrival.time)
             if self._order.echo is not None:
                 self.audience.add([scribe.echo(self._order.echo, self._echoed_logprobs())])
         self._tokens.append(update.token)

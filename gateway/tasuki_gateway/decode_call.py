@@ -25,11 +25,11 @@ class DecodeCall:
         self._commands: Mailbox[pb.Submission | str] = Mailbox()  # a bare id is a cancellation
         self.choices: dict[str, Choice] = {}
 
-    def submit(self, choice: Choice, submission: pb.Submission) -> None:
-        id = submission.request.id
-        self.choices[id] = choice
-        self._standing.streams += not choice.request.batch
-        choice.placed(self._worker.identity.id, partial(self._cancel, id))
+    def submit(self, choices: list[Choice], submission: pb.Submission) -> None:
+        for choice in choices:
+            self.choices[choice.request.id] = choice
+            self._standing.streams += not choice.request.batch
+            choice.placed(self._worker.identity.id, partial(self._cancel, choice.request.id))
         self._commands.add(submission)
 
     async def run(self) -> NoReturn:

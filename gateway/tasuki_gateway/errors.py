@@ -16,6 +16,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.param = param
 
+    @property
+    def cause(self) -> str:
+        """One of `CAUSES`."""
+        return self.code or ("invalid_request" if self.http_status < 500 else "internal")
+
 
 class BadRequest(ApiError):
     http_status = 400
@@ -71,3 +76,7 @@ class Unavailable(ApiError):
 class ClientGone(ApiError):
     grpc_status = StatusCode.CANCELLED
     code = "cancelled"
+
+
+_CODED = ContextExceeded, UnknownModel, Unauthenticated, Overloaded, Unavailable, ClientGone
+CAUSES = "invalid_request", "internal", *(each.code for each in _CODED)

@@ -14,6 +14,7 @@ from tasuki.wire.channels import CALL_FAILURES, Attachment, attach, describe_fai
 from tasuki.wire.roster import Roster
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.member import Member
+from tasuki_gateway.metrics import Metrics, ModelMetrics
 from tasuki_gateway.served_model import ServedModel
 from tasuki_gateway.team import Team
 
@@ -25,6 +26,7 @@ class Fleet:
         self,
         cluster: ClusterOptions,
         options: GatewayOptions,
+        metrics: Metrics,
         on_loss: Callable[[Team, Member], None],
     ) -> None:
         self.teams: dict[str, Team] = {}
@@ -34,6 +36,7 @@ class Fleet:
         self._id = secrets.token_hex(8)
         self._cluster = cluster
         self._options = options
+        self._metrics = metrics
         self._on_loss = on_loss
         self._changed = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
@@ -41,10 +44,13 @@ class Fleet:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    async def statuses(self) -> list[dict[str, Any]]:
-        members = [member for team in self.teams.values() for member in team.members.values()]
-        answers = await asyncio.gather(*(each.status() for each in members), return_exceptions=True)
-        return sorted((each for each in answers if isinstance(each, dict)), key=lambda w: w["id"])
+    async def statuses(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """Of the workers that answer, and the ids of those that do not."""
+        members = {id: each for team in self.teams.values() for id, each in team.members.items()}
+        asked = [members[id].status() for id in sorted(members)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        given = [each for each in answers if isinstance(each, dict)]
+        return given, sorted(members.keys() - {each["id"] for each in given})
 
     async def _follow(self, listed: Registration) -> None:
         try:
@@ -88,7 +94,8 @@ class Fleet:
         gc.freeze()  # or a full collection would walk the vocabulary in the middle of a stream
         if team:
             team.replaced = True
-        team = self.teams[name] = Team(model, identity, self._options)
+        metrics = ModelMetrics(self._metrics, name)
+        team = self.teams[name] = Team(model, identity, self._options, metrics)
         return team
 
     async def _serve(self, team: Team, member: Member) -> None:

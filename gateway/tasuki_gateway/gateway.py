@@ -1,8 +1,6 @@
 """What both fronts call: it admits an ask, starts its answer, and moves that when it must."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -11,13 +9,15 @@ from tasuki.directory import Directory
 from tasuki.request import Request
 from tasuki.settings import ClusterOptions, GatewayOptions
 from tasuki_gateway.admission import Ticket
-from tasuki_gateway.answer import Answer, Arrival
+from tasuki_gateway.answer import Answer
+from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.ask import Ask
 from tasuki_gateway.choice import Choice
 from tasuki_gateway.errors import BadField, Overloaded, Unavailable, UnknownModel
 from tasuki_gateway.fleet import Fleet
 from tasuki_gateway.keys import Keys
 from tasuki_gateway.member import Member
+from tasuki_gateway.metrics import Metrics
 from tasuki_gateway.routing import Route, Wanted
 from tasuki_gateway.served_model import ServedModel
 from tasuki_gateway.team import Team
@@ -29,18 +29,15 @@ BODY_BYTES_A_TOKEN = 32
 SMALLEST_BODY_LIMIT = 4 << 20
 
 
-def arrive(label: str | None, tenant: str) -> Arrival:
-    return Arrival(secrets.token_hex(12), label, tenant, time.monotonic())
-
-
 class Gateway:
     def __init__(self, cluster: ClusterOptions, options: GatewayOptions) -> None:
         self.keys = Keys(options.api_keys, cluster.secret)
         self.directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
-        self.fleet = Fleet(cluster, options, self._move_choices)
+        self.metrics = Metrics()
+        self.fleet = Fleet(cluster, options, self.metrics, self._move_choices)
         self.draining = self._stopped = False
         self._options = options
-        self._open = 0
+        self.open = 0
         self._answers: set[Answer] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -79,7 +76,7 @@ class Gateway:
                 place, team, Ticket(arrival.tenant, ask.options.batch), ask.choices
             )
             orders = await team.model.make_orders(arrival.id, ask, arrival.tenant)
-            answer = Answer(arrival, name, orders)
+            answer = Answer(arrival, name, orders, team.metrics)
             first, *others = answer.groups
             chosen, wanted = await self._route(team, first[0].request)
             if not entitled:
@@ -105,7 +102,7 @@ class Gateway:
         self.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._open:  # noqa: ASYNC110
+                while self.open:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
     def end_answers(self) -> None:
@@ -124,10 +121,13 @@ class Gateway:
             }
             for name, model in (self.models() if self.fleet.teams else {}).items()
         ]
+        workers, silent = await self.fleet.statuses()
         return {
             "models": models,
             "redis": (self.directory.problem or "ok") if self.directory else None,
-            "workers": await self.fleet.statuses(),
+            "latency": self.metrics.latency(),
+            "workers": workers,
+            "silent_workers": silent,
             "refused_workers": self.fleet.refused,
         }
 
@@ -144,19 +144,19 @@ class Gateway:
     def _find_open(self, name: str) -> tuple[str, Team]:
         if self.draining:
             raise Unavailable("this gateway is shutting down")
-        if self._open >= MOST_OPEN_REQUESTS:
+        if self.open >= MOST_OPEN_REQUESTS:
             raise Overloaded(
-                f"the queue is full, with {self._open} requests open: try again shortly"
+                f"the queue is full, with {self.open} requests open: try again shortly"
             )
         return self.find_model(name)
 
     def _enter(self, place: ExitStack, team: Team, ticket: Ticket, count: int) -> bool:
         def leave() -> None:
-            self._open -= count
+            self.open -= count
             team.admission.leave(ticket, count)
 
         entitled = team.enter(ticket, count)
-        self._open += count
+        self.open += count
         place.callback(leave)
         return entitled
 
@@ -181,9 +181,8 @@ class Gateway:
                 why = f"{choice.losses} workers stopped while writing this answer"
                 choice.audience.fail(Unavailable(why))
             else:
-                choice.placed(
-                    lost.identity.id, self._in_background(self._move(team, choice)).cancel
-                )
+                moving = self._in_background(self._move(team, choice, lost.load.draining))
+                choice.placed(lost.identity.id, moving.cancel)
 
     def _in_background(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -199,7 +198,7 @@ class Gateway:
         except Unavailable as error:
             groups[0][0].audience.fail(error)
 
-    async def _move(self, team: Team, choice: Choice) -> None:
+    async def _move(self, team: Team, choice: Choice, drained: bool) -> None:
         request = choice.remainder()
         try:
             chosen, wanted = await self._route(team, request)
@@ -207,5 +206,5 @@ class Gateway:
             why = "the worker stopped, and no other could finish the answer"
             choice.audience.fail(Unavailable(why))
         else:
-            choice.moved(chosen.decode.id)
+            choice.moved(chosen.decode.id, drained)
             team.send([choice], request, chosen, wanted)

@@ -1,7 +1,7 @@
 """The public gRPC service, with health and reflection."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,9 @@ from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_GenerationServicer_to_server
 from tasuki_gateway.answer import Answer, reply
 from tasuki_gateway.apis import generation
+from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.errors import ApiError, Unauthenticated
-from tasuki_gateway.gateway import Gateway, arrive
+from tasuki_gateway.gateway import Gateway
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 LARGEST_REQUEST = 16 << 20
@@ -26,7 +27,7 @@ class GrpcFront:
     def __init__(self, gateway: Gateway, settings: GatewaySettings) -> None:
         self._gateway = gateway
         options = [
-            ("grpc.so_reuseport", int(settings.shared)),
+            ("grpc.so_reuseport", int(bool(settings.gateways))),
             ("grpc.max_receive_message_length", LARGEST_REQUEST),
         ]
         guard = Guard(
@@ -47,10 +48,13 @@ class GrpcFront:
             await self._health.set(service, state)
 
     def _admits(self, method: str, metadata: dict[str, Any]) -> bool:
-        with suppress(Unauthenticated):
-            self._gateway.keys.tenant(metadata)
-            return True
-        return method.startswith(f"/{health.SERVICE_NAME}/")
+        try:
+            if not method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._gateway.keys.tenant(metadata)
+        except Unauthenticated as error:
+            self._gateway.metrics.refused(error)
+            return False
+        return True
 
 
 class GenerationService(GenerationServicer):
@@ -94,12 +98,13 @@ class GenerationService(GenerationServicer):
     @asynccontextmanager
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
         metadata = dict(context.invocation_metadata())
-        arrival = arrive(metadata.get("x-request-id"), self._tenant(context))
+        arrival = Arrival(SERVICE, metadata, self._tenant(context))
         async with _translating_errors(context):
             try:
                 answer = await self._gateway.start(arrival, generation.read(request))
             except ApiError as error:
-                arrival.log("refused", status=error.grpc_status.name, why=str(error))
+                self._gateway.metrics.refused(error)
+                arrival.end("refused", status=error.grpc_status.name, why=str(error))
                 raise
             with closing(answer):
                 yield answer

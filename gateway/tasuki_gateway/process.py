@@ -7,17 +7,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
+import grpc
 import structlog
 import uvicorn
 
 from tasuki import addresses, host
 from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.errors import StartupError
+from tasuki.monitoring.sharing import share_metrics
+from tasuki.monitoring.traces import export_traces
 from tasuki.settings import GatewayOptions, GatewaySettings, Registration
+from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.grpc_front import GrpcFront
 from tasuki_gateway.http.app import make_app
+from tasuki_gateway.scraping import Scraping
 from tasuki_gateway.served_model import sampling_defaults
 
 log = structlog.get_logger()
@@ -39,12 +44,12 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     host.allow_many_connections()
     options = settings.options
     sampling_defaults(pb.ModelDescription(), options)  # refuses the operator's, if they are bad
+    flush_traces = export_traces(settings.cluster.traces_endpoint, "gateway")
     gateway = Gateway(settings.cluster, options)
+    scraping = Scraping(gateway, settings)
+    siblings = await _offer_metrics(gateway, scraping, settings)
     roster, listener = gateway.fleet.roster, socket.socket(fileno=settings.http_socket)
-    http, grpc_front = (
-        _http_server(gateway, options),
-        GrpcFront(gateway, settings),
-    )
+    http, grpc_front = _http_server(gateway, options, scraping), GrpcFront(gateway, settings)
     await grpc_front.update_health()
     await grpc_front.server.start()
     log.info(
@@ -64,9 +69,7 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
             tasks.create_task(gateway.directory.watch(partial(roster.update, "redis")))
         tasks.create_task(_keep_health(gateway, grpc_front))
         if settings.workers:
-            tasks.create_task(
-                _follow_launcher(gateway, settings.workers, settings.grpc_address, lifetime)
-            )
+            tasks.create_task(_follow_launcher(gateway, scraping, settings, lifetime))
         else:
             lifetime.report(Started(settings.grpc_address))
         await until_stopped(drain)
@@ -74,12 +77,31 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
         http.should_exit = True
         stopping = tasks.create_task(grpc_front.server.stop(LAST_WORDS_S))
         await asyncio.wait([serving, stopping], timeout=LAST_WORDS_S)
+        await siblings.stop(None)
+        flush_traces()
         lifetime.exit()
 
 
-def _http_server(gateway: Gateway, options: GatewayOptions) -> HttpServer:
+async def _offer_metrics(
+    gateway: Gateway, scraping: Scraping, settings: GatewaySettings
+) -> grpc.aio.Server:
+    """Returns the server that the other gateways on our ports ask, which must be kept."""
+    if settings.metrics_socket is not None:
+        from tasuki.monitoring.port import open_port
+
+        listener = socket.socket(fileno=settings.metrics_socket)
+        await open_port(listener, scraping.everything, ready=lambda: gateway.healthy)
+    server = internal_server(settings.cluster)
+    if settings.gateways:
+        share_metrics(scraping.own, server)
+        listen(server, settings.gateways[settings.number], settings.cluster.tls)
+        await server.start()
+    return server
+
+
+def _http_server(gateway: Gateway, options: GatewayOptions, scraping: Scraping) -> HttpServer:
     config = uvicorn.Config(
-        make_app(gateway, options),
+        make_app(gateway, options, scraping.everything),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -100,12 +122,13 @@ async def _keep_health(gateway: Gateway, grpc_front: GrpcFront) -> NoReturn:
 
 
 async def _follow_launcher(
-    gateway: Gateway, workers: int, address: str, lifetime: Lifetime
+    gateway: Gateway, scraping: Scraping, settings: GatewaySettings, lifetime: Lifetime
 ) -> None:
     """Reports once the launcher's own workers have joined, and tried their links to each other."""
-    own: set[str] = set()
+    own, workers = set[str](), settings.workers
 
     def listed(registrations: list[Registration]) -> None:
+        scraping.workers = registrations
         own.clear()
         own.update(each.id for each in registrations)
         gateway.fleet.roster.update("launcher", registrations)
@@ -123,4 +146,5 @@ async def _follow_launcher(
                 break
             await asyncio.sleep(0.02)
         models = [model for model in status["models"] if model["id"] == ours[0]["model"]]
-        lifetime.report(Started(address, status=status | {"workers": ours, "models": models}))
+        status |= {"workers": ours, "models": models}
+        lifetime.report(Started(settings.grpc_address, status=status))

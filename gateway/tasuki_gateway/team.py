@@ -16,13 +16,16 @@ from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.admission import Admission, Ticket
 from tasuki_gateway.choice import Choice
 from tasuki_gateway.member import Member
+from tasuki_gateway.metrics import ModelMetrics
 from tasuki_gateway.routing import Route, Speeds, Wanted, promise, route
 from tasuki_gateway.served_model import ServedModel
 
 
 class Team:
-    def __init__(self, model: ServedModel, first: pb.Identity, options: GatewayOptions) -> None:
-        self.model = model
+    def __init__(
+        self, model: ServedModel, first: pb.Identity, options: GatewayOptions, metrics: ModelMetrics
+    ) -> None:
+        self.model, self.metrics = model, metrics
         self.members: dict[str, Member] = {}
         self.admission = Admission(options)
         self.decoders: list[Member] = []  # those that take new work
@@ -106,17 +109,15 @@ class Team:
         promise(chosen, wanted)
         call, keeps = self.members[chosen.decode.id].decode, self._prefill_keeps()
         assert call
-        for choice in choices:
-            leads = choice is choices[0]
-            submission = pb.Submission(
-                request=request_to_wire(
-                    replace(request if leads else choice.request, prefill_keeps=keeps)
-                ),
-                prefill_worker=chosen.prefill.id if chosen.prefill else None,
-                prefix=pb.Prefix(**asdict(chosen.prefix)) if chosen.prefix else None,
-                leader="" if leads else request.id,
-            )
-            call.submit(choice, submission)
+        first, *others = choices
+        request = replace(request, prefill_keeps=keeps, trace=first.audience.arrival.trace)
+        submission = pb.Submission(
+            request=request_to_wire(request),
+            prefill_worker=chosen.prefill.id if chosen.prefill else None,
+            prefix=pb.Prefix(**asdict(chosen.prefix)) if chosen.prefix else None,
+            followers=[pb.Follower(id=x.request.id, seed=x.request.sampling.seed) for x in others],
+        )
+        call.submit(choices, submission)
 
     def _prefill_keeps(self) -> bool:
         """Each role keeps prompts in proportion to its memory, so that the two are one cache."""

@@ -22,7 +22,7 @@ class PrefillService(PrefillServicer):
         self._worker = worker
 
     async def Prefill(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
-        await hold_pages(self._worker, context, self._begin)
+        await hold_pages(self._worker, "prefill", context, self._begin)
 
     def _begin(self, hold: str, opening: pb.OpenHandoff) -> Begin:
         request, now = request_from_wire(opening.request), time.monotonic()

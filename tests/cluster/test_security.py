@@ -15,6 +15,7 @@ from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1 import worker_pb2
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
 from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.http import page
 from tasuki_gateway.http.app import make_app
 from tests.support.certificates import write_certificates
 from tests.support.cluster import Cluster
@@ -68,18 +69,23 @@ def methods(*services):
     ]
 
 
-def test_every_route_but_health_needs_a_key(locked, tls):
-    app = make_app(Gateway(ClusterOptions(), GatewayOptions()), GatewayOptions())
+def test_every_route_but_health_and_the_pages_files_needs_a_key(locked, tls):
+    app = make_app(Gateway(ClusterOptions(), GatewayOptions()), GatewayOptions(), collect=None)
     paths = [route.path.replace("{name:path}", "x") for route in app.routes]
-    assert len(paths) > 5
+    files = {f"/page/{file.name}": file.read_text() for file in page.FOLDER.glob("[!.]*")}
+    files["/"] = files.pop("/page/index.html")
+    public = {"/health", *files}
+    assert public < {*paths} and len({*paths} - public) > 5
+    near_misses = "/health/", "/health/../status", "//status", "/page/", "/page/../status"
     for key in (None, "key-of", "key-of-aa", "é"):
         stranger = Client(locked.url, None, tls)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        for path in (*paths, "/", "/health/", "/health/../status", "//status"):
+        for path in (*paths, *near_misses, "/page/__init__.py"):
             for body in (None, {}):
                 status, _, text = stranger.call(path, body, headers)
                 kind = "authentication_error" if "messages" in path else "invalid_api_key"
-                assert (status == 401 and kind in text) == (path != "/health")
+                assert (status == 401 and kind in text) == (path not in public)
+    assert {path: stranger.call(path)[2] for path in files} == files
     assert Client(locked.url, None, tls).call("/status", None, {"X-Api-Key": "key-of-b"})[0] == 200
     assert "key-of" not in locked.log + locked.summary
 

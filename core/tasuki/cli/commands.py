@@ -10,7 +10,7 @@ import typer
 
 from tasuki import addresses, host
 from tasuki.child import run_alone
-from tasuki.cli import options
+from tasuki.cli import diagnosing, options
 from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
 from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
@@ -66,7 +66,7 @@ def serve(
 def gateway(front: Front, cluster: ClusterOptions) -> None:
     """Run a gateway of a cluster."""
     _check_cluster(cluster, front.host)
-    ports = Ports.open(front)
+    ports = Ports.open(front, cluster)
     if front.gateways > 1:
         launch_gateways(ports, cluster)
     else:
@@ -80,6 +80,7 @@ def _worker_command(role: Role) -> Callable[..., None]:
     ) -> None:
         _check_cluster(cluster, post.endpoint.host)
         addresses.bind(post.endpoint.host, post.endpoint.port, "--port").close()
+        addresses.bind(post.endpoint.host, cluster.metrics_port or 0, "--metrics-port").close()
         device = post.device if post.device != "auto" else "cuda:0" if count_gpus() else "cpu"
         folder = prepare_model(model, engine, [Placement(device)])
         settings = WorkerSettings(
@@ -103,6 +104,8 @@ for _role in Role:
     app.command(_role, help=_help, context_settings=VARIABLES)(_worker_command(_role))
 
 
+app.command()(diagnosing.status)
+app.command(context_settings=VARIABLES)(diagnosing.doctor)
 app.add_typer(importlib.import_module("tasuki_loadtest.commands").app)
 
 

@@ -137,10 +137,20 @@ def cluster(
     drain_timeout: Annotated[
         float, _cluster("Seconds that streams may go on after SIGTERM.", min=0, max=86_400)
     ] = ClusterOptions.drain_timeout,
+    metrics_port: Annotated[
+        int | None, _cluster("For metrics and probes, with no key.", min=1, max=65535)
+    ] = None,
+    otlp_traces_endpoint: Annotated[
+        str | None, _cluster("Such as http://HOST:4318/v1/traces.", metavar="URL")
+    ] = None,
 ) -> ClusterOptions:
     names = "--cluster-certfile, --cluster-keyfile and --cluster-ca"
     tls = _tls(names, cluster_certfile, cluster_keyfile, cluster_ca)
-    return ClusterOptions(redis, cluster_secret.strip(), tls, drain_timeout)
+    if otlp_traces_endpoint and not otlp_traces_endpoint.startswith(("http://", "https://")):
+        raise StartupError("--otlp-traces-endpoint must be like http://HOST:4318/v1/traces")
+    return ClusterOptions(
+        redis, cluster_secret.strip(), tls, drain_timeout, metrics_port, otlp_traces_endpoint
+    )
 
 
 def engine(

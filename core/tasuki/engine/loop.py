@@ -29,7 +29,7 @@ class Engine:
         # Bounded by the gateway's limit on open requests, each of which sends a few commands.
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         self._running: Step | None = None
-        self._last_ended = 0.0
+        self.last_ended = 0.0
         self.load = scheduler.load()  # a snapshot, which any thread may read
         self.busy_since: float | None = None  # for the watchdog
 
@@ -67,8 +67,8 @@ class Engine:
 
     def _apply(self, step: Step, outbox: Outbox) -> None:
         tokens, scores = step.launched.sampled.read(), step.launched.scores()
-        began, self._last_ended = max(step.began, self._last_ended), time.monotonic()
-        self._scheduler.apply(step.plan, tokens, began, self._last_ended, scores)
+        began, self.last_ended = max(step.began, self.last_ended), time.monotonic()
+        self._scheduler.apply(step.plan, tokens, began, self.last_ended, scores)
         self._publish(outbox)
 
     def _obey(self, patience: float | None) -> bool:

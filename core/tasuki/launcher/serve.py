@@ -48,7 +48,7 @@ def launch(deployment: Deployment) -> None:
     wishes, options = deployment.wishes, deployment.engine
     if options.split is Split.ALWAYS and wishes.prefill == 0:
         raise StartupError("--split always needs a prefill worker, but --prefill is 0")
-    ports = Ports.open(deployment.front)
+    ports = Ports.open(deployment.front, deployment.cluster)
     workers = place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
     folder = prepare_model(deployment.model, options, [where for _, where in workers])
     asyncio.run(Launcher(deployment, workers, folder, ports).run())
@@ -130,7 +130,7 @@ class Launcher:
                 host=share,
                 placement=placement,
                 options=deployment.engine,
-                cluster=cluster,
+                cluster=replace(cluster, metrics_port=None),  # the gateways report for it
             )
             lender = lenders.get(placement.device)
             current = partial(_with_loan, settings, lender)

@@ -48,6 +48,8 @@ class Load:
     pages_total: int
     preemptions: int
     steps: int
+    busy_s: float
+    computed_tokens: int
 
 
 class Scheduler:
@@ -62,7 +64,8 @@ class Scheduler:
         self._fetching: list[Sequence] = []
         self._running: list[Sequence] = []
         self._events: list[Event] = []
-        self._steps_planned = self._steps_applied = self._preemptions = 0
+        self._steps_planned = self._steps_applied = self._preemptions = self._computed_tokens = 0
+        self._busy_s = 0.0
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -72,7 +75,8 @@ class Scheduler:
         pool, waiting = self.cache.pool, len(self._waiting)
         pages = pool.total - pool.free, pool.cached, pool.total
         running = len(self._sequences) - waiting
-        return Load(running, waiting, *pages, self._preemptions, self._steps_applied)
+        work = self._steps_applied, self._busy_s, self._computed_tokens
+        return Load(running, waiting, *pages, self._preemptions, *work)
 
     def backlog_s(self, batch: bool) -> float:
         """The prompts of that class that are still to be computed here."""
@@ -92,13 +96,14 @@ class Scheduler:
         """With `hold_from`, stop at the first token and offer a peer the pages from that index.
         With a `leader`, wait until that has computed the prompt, which the two have in common."""
         prompt, limits = request.prompt, self._limits
-        if not 0 < len(prompt) < limits.context or max(prompt) >= limits.vocabulary:
+        first = self._sequences.get(leader)
+        if not (first or (0 < len(prompt) < limits.context and max(prompt) < limits.vocabulary)):
             self._events.append(Failed(id, "the prompt is outside this worker's limits"))
             return
-        sequence = self._enter(id, request, now, hold_from)
+        sequence = self._enter(id, request, now, hold_from, first)
         sequence.sourcing = None if sequence.scoring else sourcing  # a peer sends pages, not logits
-        sequence.guide, sequence.leader = guide, self._sequences.get(leader)
-        if not sequence.leader:
+        sequence.guide = guide
+        if not first:
             sequence.expected_s = self.pace.seconds(self.cache.cached_tokens(sequence), len(prompt))
         self._waiting.append(sequence)
 
@@ -149,6 +154,8 @@ class Scheduler:
         its logits were not finite. `scores` are for those that want one, and then for prompts."""
         self._steps_applied += 1
         spans = [(chunk.start, chunk.end) for chunk in plan]
+        self._busy_s += now - began
+        self._computed_tokens += sum(end - start for start, end in spans)
         self.pace.record(spans, now - began, self._limits.smallest_chunk)
         sampled, scoring = iter(tokens), iter(scores)
         drawn = {
@@ -216,8 +223,16 @@ class Scheduler:
         self.doubt_fetch(fetch)
         self.cache.pool.release(fetch.pages)
 
-    def _enter(self, id: str, request: Request, now: float, offered: int | None) -> Sequence:
-        sequence = Sequence(id, request, now, [self.cache.root(request.tenant)], offered=offered)
+    def _enter(
+        self,
+        id: str,
+        request: Request,
+        now: float,
+        offered: int | None,
+        leader: Sequence | None = None,
+    ) -> Sequence:
+        names = [self.cache.root(request.tenant)]
+        sequence = Sequence(id, request, now, names, offered=offered, leader=leader)
         self._sequences[id] = sequence
         self._turns.enter(sequence)
         return sequence

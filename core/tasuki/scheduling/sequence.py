@@ -51,7 +51,8 @@ class Sequence:
     reported: PromptReport | None = None
 
     def __post_init__(self) -> None:
-        self.tokens = array("i", self.request.prompt)
+        prompt = self.request.prompt  # a leader's array is far quicker to copy
+        self.tokens = self.leader.tokens[: len(prompt)] if self.leader else array("i", prompt)
 
     @property
     def deadline(self) -> float:

@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 
 import grpc
 import structlog
+from opentelemetry.trace import SpanKind
 
 from tasuki.engine.loop import Command
+from tasuki.monitoring.traces import as_parent, begin_span, end_span
 from tasuki.scheduling.events import Fetch, FirstToken
 from tasuki.wire.channels import describe_failure, read_message
 from tasuki.wire.convert import report_from_wire, request_to_wire, score_from_wire
@@ -39,17 +41,22 @@ class Handoff:
         self._submit = submit
         self._copies = asyncio.TaskGroup()
         self._turn = asyncio.Lock()
-        self._doubted = False
+        self._doubted: str | None = None
         self._pulled = 0
         self._copying_s = 0.0
         self._peer_s = 0.0
         self._last_named = 0.0
+        self._span = begin_span("handoff", fetch.request.trace, SpanKind.CLIENT, peer=fetch.peer)
 
     async def run(self) -> None:
         """Tells the scheduler how it went, as soon as that is known. No copy outlives this call."""
         began = time.monotonic()
-        async with self._copies:
-            await self._guarded(self._converse())
+        try:
+            async with self._copies:
+                await self._guarded(self._converse())
+        finally:
+            copied = {"pages": self._pulled, "transfer_ms": self._copying_s * 1000}
+            end_span(self._span, self._doubted, transport=self._transport_name, **copied)
         if self._doubted:
             return
         pages, copying_s = self._pulled, self._copying_s
@@ -72,8 +79,8 @@ class Handoff:
     def _doubt(self, why: str) -> None:
         """The scheduler answers by having this task cancelled."""
         if not self._doubted:
-            self._doubted, fetch = True, self._fetch
-            self._link.status.failures += 1
+            self._doubted, fetch = why, self._fetch
+            self._link.handoff_failed()
             log.warning("handoff failed", request=fetch.request.id, peer=fetch.peer, why=why)
             self._submit(lambda scheduler: scheduler.doubt_fetch(fetch))
 
@@ -87,7 +94,8 @@ class Handoff:
 
     def _opening(self) -> pb.OpenHandoff:
         fetch, source = self._fetch, self._fetch.source
-        request = replace(fetch.request, prompt=fetch.request.prompt[: source.end])
+        prompt, trace = fetch.request.prompt[: source.end], as_parent(self._span)
+        request = replace(fetch.request, prompt=prompt, trace=trace)
         if not fetch.computes:
             request = replace(request, grammar="")
         prefix = pb.Prefix(**asdict(source.prefix)) if source.prefix else None
@@ -147,10 +155,10 @@ class Handoff:
             raise
         finally:
             overdue.cancel()
-        self._link.failed_pulls = 0
-        self._copying_s += time.monotonic() - began
+        seconds = time.monotonic() - began
+        self._link.pulled(len(ours), seconds)
+        self._copying_s += seconds
         self._pulled += len(ours)
-        self._link.status.pages_pulled += len(ours)
 
     def _overdue(self) -> None:
         self._doubt("a copy is overdue")

@@ -4,10 +4,12 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import TypeAlias
 
 import grpc
 
+from tasuki.monitoring.traces import as_parent, begin_span, end_span
 from tasuki.scheduling.events import Failed, Ready
 from tasuki.wire.convert import report_to_wire, score_to_wire
 from tasuki.wire.v1 import worker_pb2 as pb
@@ -17,27 +19,35 @@ HandoffContext: TypeAlias = "grpc.aio.ServicerContext[pb.HandoffRequest, pb.Hand
 
 
 async def hold_pages(
-    worker: Worker, context: HandoffContext, begin: Callable[[str, pb.OpenHandoff], Begin]
+    worker: Worker,
+    name: str,
+    context: HandoffContext,
+    begin: Callable[[str, pb.OpenHandoff], Begin],
 ) -> None:
     """`begin` gives what starts the hold, under the id that it is passed."""
     opening = await _expect(context, "open")
     hold, reading = uuid.uuid4().hex, ExitStack()
     news: asyncio.Queue[News] = asyncio.Queue()  # at most an entry for each page of the prompt
+    span, facts = begin_span(name, opening.open.request.trace, worker=worker.identity.id), {}
+    opening.open.request.trace = as_parent(span)
     worker.start(hold, opening.open.request.grammar, begin(hold, opening.open), news.put_nowait)
     try:
         while isinstance(event := await news.get(), Ready):
             reading.enter_context(worker.transports.being_read())
             await context.write(_reply(event))
             if event.last:
+                facts = asdict(event.first_token.report) if event.first_token else {}
                 await _expect(context, "copied")
                 worker.engine.submit(lambda scheduler: scheduler.handed_over(hold))
                 await context.write(pb.HandoffReply(confirmed=True))
                 return
         assert isinstance(event, Failed)
+        facts = {"problem": event.reason}
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, event.reason)
     finally:
         reading.close()
         worker.cancel(hold)
+        end_span(span, **facts)
 
 
 async def _expect(context: HandoffContext, step: str) -> pb.HandoffRequest:

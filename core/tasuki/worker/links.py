@@ -1,6 +1,7 @@
 """A worker's links to the other workers of its model."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -22,17 +23,37 @@ MOST_FAILED_PULLS = 8
 
 
 @dataclass
+class Traffic:
+    """All that has been pulled by one transport, from any peer."""
+
+    pages: int = 0
+    seconds: float = 0.0
+    failures: int = 0
+
+
+@dataclass
 class Link:
     connection: Connection
     transport: Transport
     status: pb.LinkStatus
     token_copy_s: float
+    traffic: Traffic = field(default_factory=Traffic)
     handoff_s: float = FIRST_HANDOFF_S  # beside the copying, and the peer's own time
     failed_pulls: int = 0  # in a row
     broken: asyncio.Event = field(default_factory=asyncio.Event)
 
     def fetch_s(self, tokens: int) -> float:
         return self.handoff_s + tokens * self.token_copy_s
+
+    def pulled(self, pages: int, seconds: float) -> None:
+        self.failed_pulls = 0
+        self.status.pages_pulled += pages
+        self.traffic.pages += pages
+        self.traffic.seconds += seconds
+
+    def handoff_failed(self) -> None:
+        self.status.failures += 1
+        self.traffic.failures += 1
 
     def pull_failed(self, hopeless: bool) -> None:
         """A transport that has stopped working ends its link, so that one is chosen afresh."""
@@ -54,6 +75,7 @@ class Links:
         self.roster = Roster(self._follow, lambda peer: self.statuses.pop(peer.id, None))
         self.statuses: dict[str, pb.LinkStatus] = {}
         self.up: dict[str, Link] = {}
+        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
 
     async def _follow(self, peer: Registration) -> None:
         if peer.id == self._own.id:
@@ -82,7 +104,11 @@ class Links:
             token_copy_s = self._own.page_bytes / self._own.page_size / FIRST_BYTES_A_SECOND
             self.statuses[peer.id] = status
             link = self.up[peer.id] = Link(
-                attached.connection, chosen.transport, status, token_copy_s
+                attached.connection,
+                chosen.transport,
+                status,
+                token_copy_s,
+                self.traffic[chosen.name],
             )
             log.info("link up", peer=peer.id, transport=chosen.name, why=chosen.why)
             lost, broken = (

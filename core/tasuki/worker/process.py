@@ -18,12 +18,15 @@ from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.directory import Directory
 from tasuki.engine.build import LoadedEngine, build_engine
 from tasuki.model.text_files import read_text_files
+from tasuki.monitoring.sharing import share_metrics
+from tasuki.monitoring.traces import export_traces
 from tasuki.settings import Loan, Registration, WorkerSettings
 from tasuki.transfer.choice import Transports
 from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tasuki.worker.guiding import Guides
+from tasuki.worker.metrics import collect
 from tasuki.worker.service import WorkerService
 from tasuki.worker.upkeep import drain, stay_listed, watch_for_wedging
 from tasuki.worker.worker import Worker
@@ -46,8 +49,15 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
     structlog.contextvars.bind_contextvars(process=settings.name)
     cluster = settings.cluster
     directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
+    flush_traces = export_traces(cluster.traces_endpoint, settings.role)
     listening = await start_worker(settings, add_role)
     worker, own = listening.worker, listening.registration
+    if cluster.metrics_port:
+        from tasuki.monitoring.port import open_port
+
+        listener = addresses.bind(settings.endpoint.host, cluster.metrics_port, "--metrics-port")
+        own_metrics = partial(collect, worker, settings.name)
+        await open_port(listener, own_metrics, ready=lambda: not worker.draining)
     host.settle_memory()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(worker.run())
@@ -59,6 +69,7 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
         log.info("ready", **asdict(own), max_model_len=worker.identity.max_model_len)
         lifetime.report(Started(own.address, own.id, loan=listening.loan))
         await until_stopped(partial(drain, worker, cluster.drain_timeout))
+        flush_traces()
         lifetime.exit()
 
 
@@ -81,6 +92,7 @@ async def start_worker(settings: WorkerSettings, add_role: AddRole) -> Listening
     server = internal_server(settings.cluster)
     add_WorkerServicer_to_server(WorkerService(worker, description), server)
     add_role(worker, server)
+    share_metrics(partial(collect, worker, settings.name), server)
     port = listen(server, addresses.join(endpoint.host, endpoint.port), settings.cluster.tls)
     await server.start()
     address = addresses.advertised(endpoint, port, settings.cluster.redis)

@@ -41,15 +41,16 @@ class WorkerService(WorkerServicer):
             await worker.pause(LOAD_INTERVAL_S, if_idle=IDLE_INTERVAL_S)
 
     async def GetStatus(self, request: pb.Nothing, context: Any) -> pb.WorkerStatus:
-        links = self._worker.links.statuses.values()
-        return pb.WorkerStatus(**asdict(self._worker.engine.load), links=links)
+        engine, links = self._worker.engine, self._worker.links.statuses.values()
+        since = round(time.monotonic() - engine.last_ended, 3) if engine.last_ended else None
+        return pb.WorkerStatus(**asdict(engine.load), links=links, last_step_s=since)
 
     async def Export(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
         def begin(hold: str, opening: pb.OpenHandoff) -> Begin:
             request, now = request_from_wire(opening.request), time.monotonic()
             return lambda scheduler, _: scheduler.export(hold, request, now, opening.first_page)
 
-        await hold_pages(self._worker, context, begin)
+        await hold_pages(self._worker, "export", context, begin)
 
     async def ReadPages(self, request: pb.PageNumbers, context: Any) -> AsyncIterator[pb.PageBytes]:
         memory = self._worker.memory

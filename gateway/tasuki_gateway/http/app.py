@@ -12,10 +12,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tasuki.monitoring.exposition import CONTENT_TYPE
+from tasuki.monitoring.sharing import Collect
 from tasuki.settings import GatewayOptions
-from tasuki_gateway.answer import Arrival
 from tasuki_gateway.apis import chat, completions, messages, messages_input, openai, responses
 from tasuki_gateway.apis.interface import Api
+from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.errors import (
     ApiError,
     BadField,
@@ -25,16 +27,16 @@ from tasuki_gateway.errors import (
     Unauthenticated,
 )
 from tasuki_gateway.fields import Json, load_json, parse
-from tasuki_gateway.gateway import Gateway, arrive
+from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.http.page import page_routes
 from tasuki_gateway.http.sending import (
     AnswerResponse,
     EventStreamResponse,
     JsonResponse,
     error_response,
 )
-from tasuki_gateway.keys import Keys
 
-BYTES_FOR_EACH_BRACKET = 16
+BYTES_FOR_EACH_VALUE = 16
 APIS = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
@@ -43,7 +45,7 @@ APIS = {
 }
 
 
-def make_app(gateway: Gateway, options: GatewayOptions) -> Starlette:
+def make_app(gateway: Gateway, options: GatewayOptions, collect: Collect) -> Starlette:
     front = HttpFront(gateway, options)
     posts = {path: partial(front.generate, api) for path, api in APIS.items()}
     routes = [
@@ -54,27 +56,30 @@ def make_app(gateway: Gateway, options: GatewayOptions) -> Starlette:
         Route("/tokenizer_info", front.tokenizer_info),
         Route("/v1/models", front.models),
         Route("/v1/models/{name:path}", front.model),
-        Route("/health", front.health),
         Route("/status", front.status),
+        Route("/metrics", partial(_metrics, collect)),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
-    guard = Middleware(RequireKey, gateway.keys)
-    return Starlette(routes=routes, exception_handlers=handlers, middleware=[guard])
+    public = [Route("/health", front.health), *page_routes()]
+    guard = Middleware(RequireKey, gateway, {route.path for route in public})
+    return Starlette(routes=routes + public, exception_handlers=handlers, middleware=[guard])
 
 
 class RequireKey:
     """Before routing, so that a new route is guarded unless someone decides otherwise."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, gateway: Gateway, public_paths: set[str]) -> None:
         self._app = app
-        self._keys = keys
+        self._public_paths = public_paths
+        self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
-            if scope["path"] != "/health":
-                scope["tenant"] = self._keys.tenant(Headers(scope=scope))
+            if scope["path"] not in self._public_paths:
+                scope["tenant"] = self._gateway.keys.tenant(Headers(scope=scope))
         except Unauthenticated as error:
+            self._gateway.metrics.refused(error)
             app = error_response(_api_at(scope["path"]), error)
         await app(scope, receive, send)
 
@@ -90,11 +95,12 @@ class HttpFront:
         self._options = options
 
     async def generate(self, api: Api, request: Request) -> Response:
-        arrival = arrive(request.headers.get("x-request-id"), request.scope["tenant"])
+        arrival = Arrival(f"POST {request.scope['path']}", request.headers, request.scope["tenant"])
         try:
             response = await self._start(api, request, arrival)
         except ApiError as error:
-            arrival.log("refused", status=error.http_status, why=str(error))
+            self._gateway.metrics.refused(error)
+            arrival.end("refused", status=error.http_status, why=str(error))
             response = error_response(api, error)
         response.raw_headers.append((b"x-request-id", arrival.id.encode()))
         return response
@@ -158,12 +164,16 @@ class HttpFront:
                     raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
         except ClientDisconnect:
             raise ClientGone("the client left") from None
-        # Parsing holds the GIL, and far longer for a list or an object than for its few bytes.
-        if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_BRACKET):
-            raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
+        # Parsing holds the GIL, and far longer for many small values than for as much text.
+        if sum(map(content.count, b"{[,")) > (most := limit // BYTES_FOR_EACH_VALUE):
+            raise BodyTooLarge(f"body: the limit is {most} commas and opening brackets", "body")
         if not isinstance(body := load_json(content, "body"), dict):
             raise BadField("body", "must be a JSON object")
         return body
+
+
+async def _metrics(collect: Collect, request: Request) -> Response:
+    return Response(await collect(), media_type=CONTENT_TYPE)
 
 
 def _api_at(path: str) -> Api:

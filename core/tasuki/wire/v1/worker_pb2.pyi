@@ -37,6 +37,26 @@ class Nothing(_message.Message):
 Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
 
 @_typing.final
+class Exposition(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """In Prometheus's format."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Exposition: _TypeAlias = Exposition  # noqa: Y015
+
+@_typing.final
 class Identity(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -388,6 +408,9 @@ class WorkerStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    BUSY_S_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    LAST_STEP_S_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pages_in_use: _builtins.int
@@ -397,6 +420,10 @@ class WorkerStatus(_message.Message):
     pages_total: _builtins.int
     preemptions: _builtins.int
     steps: _builtins.int
+    busy_s: _builtins.float
+    computed_tokens: _builtins.int
+    last_step_s: _builtins.float
+    """Since its last step ended. Unset if it has run none."""
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]: ...
     def __init__(
@@ -410,12 +437,17 @@ class WorkerStatus(_message.Message):
         preemptions: _builtins.int = ...,
         links: _abc.Iterable[Global___LinkStatus] | None = ...,
         steps: _builtins.int = ...,
+        busy_s: _builtins.float = ...,
+        computed_tokens: _builtins.int = ...,
+        last_step_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s", "last_step_s", b"last_step_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "last_step_s", b"last_step_s", "links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__last_step_s: _TypeAlias = _typing.Literal["last_step_s"]  # noqa: Y015
+    _WhichOneofArgType__last_step_s: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_step_s) -> _WhichOneofReturnType__last_step_s | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 
@@ -497,6 +529,7 @@ class Request(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORES_PROMPT_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     tenant: _builtins.str
@@ -511,6 +544,8 @@ class Request(_message.Message):
     logprobs: _builtins.int
     """If set, each token gets a score with this many rivals."""
     scores_prompt: _builtins.bool
+    trace: _builtins.str
+    """The span that it is part of, as a traceparent header."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -538,10 +573,11 @@ class Request(_message.Message):
         grammar: _builtins.str = ...,
         logprobs: _builtins.int | None = ...,
         scores_prompt: _builtins.bool = ...,
+        trace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "batch", b"batch", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill_keeps", b"prefill_keeps", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "stop_tokens", b"stop_tokens", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "batch", b"batch", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill_keeps", b"prefill_keeps", "prompt", b"prompt", "resumed", b"resumed", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "stop_tokens", b"stop_tokens", "tenant", b"tenant", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -820,32 +856,56 @@ class Submission(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
-    LEADER_FIELD_NUMBER: _builtins.int
+    FOLLOWERS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker to ask, should the prompt be too much to compute here."""
-    leader: _builtins.str
-    """The id of an earlier request with the same prompt, which is to compute it for both."""
     @_builtins.property
     def request(self) -> Global___Request: ...
     @_builtins.property
     def prefix(self) -> Global___Prefix: ...
+    @_builtins.property
+    def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Follower]:
+        """Further answers to the same request, which computes the prompt for them all."""
+
     def __init__(
         self,
         *,
         request: Global___Request | None = ...,
         prefill_worker: _builtins.str | None = ...,
         prefix: Global___Prefix | None = ...,
-        leader: _builtins.str = ...,
+        followers: _abc.Iterable[Global___Follower] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "leader", b"leader", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "followers", b"followers", "prefill_worker", b"prefill_worker", "prefix", b"prefix", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class Follower(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    seed: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Follower: _TypeAlias = Follower  # noqa: Y015
 
 @_typing.final
 class DecodeStep(_message.Message):

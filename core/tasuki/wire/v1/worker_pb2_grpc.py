@@ -320,6 +320,81 @@ class Worker:
             _registered_method=True)
 
 
+class MetricsStub:
+    """Answered by workers, and by gateways that share their ports.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Collect = channel.unary_unary(
+                '/tasuki.wire.v1.Metrics/Collect',
+                request_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.SerializeToString,
+                response_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Exposition.FromString,
+                _registered_method=True)
+
+
+class MetricsServicer:
+    """Answered by workers, and by gateways that share their ports.
+    """
+
+    def Collect(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_MetricsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Collect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.FromString,
+                    response_serializer=tasuki_dot_wire_dot_v1_dot_worker__pb2.Exposition.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tasuki.wire.v1.Metrics', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tasuki.wire.v1.Metrics', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Metrics:
+    """Answered by workers, and by gateways that share their ports.
+    """
+
+    @staticmethod
+    def Collect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tasuki.wire.v1.Metrics/Collect',
+            tasuki_dot_wire_dot_v1_dot_worker__pb2.Nothing.SerializeToString,
+            tasuki_dot_wire_dot_v1_dot_worker__pb2.Exposition.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class PrefillStub:
     """Missing associated documentation comment in .proto file."""
 

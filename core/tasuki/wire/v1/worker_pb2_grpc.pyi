@@ -116,6 +116,34 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class MetricsStub:
+    """Answered by workers, and by gateways that share their ports."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> MetricsAsyncStub: ...
+    Collect: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.Exposition]
+
+@_typing.type_check_only
+class MetricsAsyncStub(MetricsStub):
+    """Answered by workers, and by gateways that share their ports."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Collect: _aio.UnaryUnaryMultiCallable[_worker_pb2.Nothing, _worker_pb2.Exposition]  # type: ignore[assignment]
+
+class MetricsServicer(metaclass=_abc_1.ABCMeta):
+    """Answered by workers, and by gateways that share their ports."""
+
+    @_abc_1.abstractmethod
+    def Collect(
+        self,
+        request: _worker_pb2.Nothing,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Exposition, _abc.Awaitable[_worker_pb2.Exposition]]: ...
+
+def add_MetricsServicer_to_server(servicer: MetricsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class PrefillStub:
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...

@@ -1,0 +1,1 @@
+"""What every service shows an operator: metrics, probes and traces."""

@@ -1,0 +1,55 @@
+"""OpenTelemetry spans. Until an endpoint is given they record nothing, and cost next to nothing."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from tasuki.errors import StartupError
+
+FLUSH_S = 1
+
+_tracer, _propagator = trace.get_tracer("tasuki"), TraceContextTextMapPropagator()
+
+
+def export_traces(endpoint: str | None, service: str) -> Callable[[], object]:
+    """Returns what sends the last spans, before the process exits."""
+    if not endpoint:
+        return lambda: None
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        raise StartupError("traces need the otel extra: pip install '.[otel]'") from None
+    provider = TracerProvider(resource=Resource.create({"service.name": f"tasuki-{service}"}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=FLUSH_S)))
+    trace.set_tracer_provider(provider)
+    return provider.force_flush
+
+
+def begin_span(name: str, parent: str, kind: SpanKind = SpanKind.SERVER, **facts: Any) -> Span:
+    """`parent` is a `traceparent` header. One that is not valid begins a new trace."""
+    context = _propagator.extract({"traceparent": parent}) if parent else None
+    return _tracer.start_span(name, context, kind, _attributes(facts))
+
+
+def as_parent(span: Span) -> str:
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier, trace.set_span_in_context(span))
+    return carrier.get("traceparent", "")
+
+
+def end_span(span: Span, problem: str | None = None, **facts: Any) -> None:
+    if span.is_recording():
+        span.set_attributes(_attributes(facts))
+        if problem:
+            span.set_status(StatusCode.ERROR, problem)
+        span.end()
+
+
+def _attributes(facts: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"tasuki.{name}": value for name, value in facts.items() if value is not None}

@@ -1,0 +1,64 @@
+"""A worker's metrics. They are read from counts that it keeps anyway, so a step pays nothing."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client.core import Metric
+
+from tasuki.monitoring.exposition import reading, render
+from tasuki.worker.worker import Worker
+
+ENGINE_WAIT_S = 1.0
+
+
+async def collect(worker: Worker, process: str) -> str:
+    families = [*await _engine(worker), *_links(worker), *PROCESS_COLLECTOR.collect()]
+    identity = worker.identity
+    return render(families, process=process, role=identity.role, model=identity.model_names[0])
+
+
+async def _engine(worker: Worker) -> list[Metric]:
+    load = worker.engine.load
+    values = {
+        "running_requests": ("Requests that have pages.", load.running),
+        "waiting_requests": ("Requests that do not have pages yet.", load.waiting),
+        "kv_usage_ratio": ("The share of pages in use.", load.pages_in_use / load.pages_total),
+        "steps_total": ("Steps that the engine has run.", load.steps),
+        "step_seconds_total": ("The time that they took.", load.busy_s),
+        "computed_tokens_total": ("Tokens that they computed.", load.computed_tokens),
+        "preemptions_total": ("Times that a request gave up its pages.", load.preemptions),
+    }
+    with suppress(TimeoutError):  # a stuck engine is when the others are most needed
+        async with asyncio.timeout(ENGINE_WAIT_S):
+            backlog_s = await worker.ask(lambda it: it.backlog_s(batch=False))
+        values["queue_seconds"] = "Interactive prompts that are still to be computed.", backlog_s
+    pages = {
+        ("in_use",): load.pages_in_use,
+        ("cached",): load.pages_cached,
+        ("free",): load.pages_total - load.pages_in_use - load.pages_cached,
+    }
+    plain = [reading(name, meaning, {(): value}) for name, (meaning, value) in values.items()]
+    return [*plain, reading("kv_pages", "Pages of the KV cache.", pages, "state")]
+
+
+def _links(worker: Worker) -> list[Metric]:
+    links, traffic = worker.links, worker.links.traffic.items()
+    kinds = Counter((status.transport or "down",) for status in links.statuses.values())
+    values: dict[str, tuple[str, dict[tuple[str], float]]] = {
+        "links": ("Links to other workers.", {("down",): 0, **kinds}),
+        "transfer_bytes_total": (
+            "KV cache that was pulled from other workers.",
+            {(name,): each.pages * worker.identity.page_bytes for name, each in traffic},
+        ),
+        "transfer_seconds_total": (
+            "The time that those copies took.",
+            {(name,): each.seconds for name, each in traffic},
+        ),
+        "transfer_failures_total": (
+            "Handoffs that failed, and so were computed here.",
+            {(name,): each.failures for name, each in traffic},
+        ),
+    }
+    return [reading(name, meaning, each, "transport") for name, (meaning, each) in values.items()]
