@@ -7,7 +7,7 @@ from itertools import cycle
 from pathlib import Path
 
 from tasuki.errors import StartupError
-from tasuki.settings import Placement, Role
+from tasuki.settings import EngineOptions, Placement, Role, Split
 
 DRIVER_FILES = Path("/dev/nvidiactl"), Path("/dev/dxg")  # Linux's, and WSL's
 GPUS_FOR_EACH_PREFILL = 3  # in chat, writing an answer takes more of a GPU than reading its prompt
@@ -26,9 +26,20 @@ class Wishes:
     decode_devices: tuple[int, ...] = ()
 
 
+def choose_workers(wishes: Wishes, options: EngineOptions) -> list[tuple[Role, Placement]]:
+    """For this machine."""
+    if options.split is Split.ALWAYS and wishes.prefill == 0:
+        raise StartupError("--split always needs a prefill worker, but --prefill is 0")
+    return place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
+
+
+def has_gpu_driver() -> bool:
+    return any(file.exists() for file in DRIVER_FILES)
+
+
 def count_gpus() -> int:
     """Those that torch can use. It is asked in another process, and only if there is a driver."""
-    if not any(file.exists() for file in DRIVER_FILES):
+    if not has_gpu_driver():
         return 0
     ask = "import torch; print(torch.cuda.device_count())"
     answer = subprocess.run([sys.executable, "-P", "-c", ask], capture_output=True, text=True)

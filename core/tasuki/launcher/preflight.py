@@ -10,7 +10,7 @@ from tasuki import host
 from tasuki.errors import StartupError
 from tasuki.model.files import fetch_model
 from tasuki.model.memory import host_allowance
-from tasuki.model.spec import read_spec
+from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
 from tasuki.settings import EngineOptions, Placement
 
@@ -22,13 +22,17 @@ def prepare_model(model: str, options: EngineOptions, workers: Sequence[Placemen
     return fetch_model(model, partial(_check, options, workers), weights=not options.random_weights)
 
 
-def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -> None:
-    spec = read_spec(folder)
+def check_context(options: EngineOptions, spec: ModelSpec) -> None:
     if (options.max_model_len or 0) > spec.context_length:
         raise StartupError(
             f"--max-model-len is {options.max_model_len}, "
             f"but the model's own limit is {spec.context_length}"
         )
+
+
+def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -> None:
+    spec = read_spec(folder)
+    check_context(options, spec)
     if all(placement.device == "cpu" for placement in workers):
         # At 16 bits a weight, the least that they can take.
         host_allowance(host.available_memory(), 2 * spec.parameters, len(workers))

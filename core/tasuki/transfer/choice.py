@@ -9,7 +9,7 @@ from tasuki.errors import StartupError
 from tasuki.kernels.pages import PageMemory
 from tasuki.settings import ClusterOptions, TransportChoice
 from tasuki.transfer.cuda_ipc import CudaIpcTransport
-from tasuki.transfer.interface import Copier, Transport, Unusable
+from tasuki.transfer.interface import FIRST_CHOICE, NAMED_CHOICE, Copier, Transport, Unusable
 from tasuki.transfer.rdma import Agent, NixlTransport
 from tasuki.transfer.shm import SharedMemoryTransport
 from tasuki.transfer.streamed import StreamedTransport
@@ -73,9 +73,7 @@ class Transports:
             except Unusable as error:
                 failures.append(f"{name} cannot be used: {error}")
                 continue
-            why = "; ".join(failures) or (
-                "the fastest, and proved to work" if automatic else "chosen by --transport"
-            )
+            why = "; ".join(failures) or (FIRST_CHOICE if automatic else NAMED_CHOICE)
             if automatic and name is TransportChoice.GRPC:
                 log.warning("falling back to grpc", peer=peer.id, why=why)
             return Chosen(name, why, transport)

@@ -9,6 +9,9 @@ from typing import Protocol, TypeVar
 
 Result = TypeVar("Result")
 
+# Why a link has its transport. Any other reason says what it fell back from.
+FIRST_CHOICE, NAMED_CHOICE = "the fastest, and proved to work", "chosen by --transport"
+
 
 class Unusable(Exception):
     """Says why a transport cannot reach a peer."""

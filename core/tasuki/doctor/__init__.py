@@ -1,0 +1,1 @@
+"""`tasuki doctor`: would `serve` work on this machine, with this model and these options?"""

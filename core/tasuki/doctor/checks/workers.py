@@ -1,0 +1,11 @@
+"""Where the workers would run."""
+
+from tasuki.doctor.findings import remedied
+from tasuki.doctor.messages import Setup
+from tasuki.launcher.placement import choose_workers
+from tasuki.settings import Placement, Role
+
+
+def place(setup: Setup) -> list[tuple[Role, Placement]]:
+    with remedied("Change those options. GPUs are numbered from 0, within CUDA_VISIBLE_DEVICES."):
+        return choose_workers(setup.wishes, setup.engine)

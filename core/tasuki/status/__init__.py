@@ -1,0 +1,1 @@
+"""`tasuki status`: what a gateway says of itself and its workers."""
