@@ -6,7 +6,7 @@ import { chosenModel } from "./models.js";
 import { Turn } from "./turn.js";
 
 const COMPLETION_TOKENS = 256; // a base model seldom stops by itself
-const NEAR_END_PX = 40;
+const NEAR_END_PX = 4;
 
 const input = byId("message");
 let history = [];
@@ -94,10 +94,12 @@ function setAnswering(controller) {
 
 /** Keeps the newest text in view, unless the reader has scrolled up. */
 function followEnd(scroller, content) {
-  let height = 0;
-  new ResizeObserver(() => {
-    const wasAtEnd = scroller.scrollTop + scroller.clientHeight >= height - NEAR_END_PX;
-    height = scroller.scrollHeight;
-    if (wasAtEnd) scroller.scrollTop = height;
-  }).observe(content);
+  let end = 0;
+  const observer = new ResizeObserver(() => {
+    const wasAtEnd = scroller.scrollTop >= end - NEAR_END_PX;
+    end = scroller.scrollHeight - scroller.clientHeight;
+    if (wasAtEnd) scroller.scrollTop = end;
+  });
+  observer.observe(content);
+  observer.observe(scroller); // which shrinks for a long message, or a phone's keyboard
 }

@@ -2,7 +2,7 @@
 
 import { byId, fill, setState, setText, textElement } from "./dom.js";
 import { count, duration, facts, number } from "./format.js";
-import { WorkerCard } from "./worker.js";
+import { hasWork, WorkerCard } from "./worker.js";
 
 const MOST_ROOMY_CARDS = 6;
 const NO_WORKERS = { prefill: "none: decode workers read the prompts", decode: "none" };
@@ -35,8 +35,9 @@ function showFaults(faults) {
 
 function showWorkers(workers) {
   const severalModels = new Set(workers.map(({ model }) => model)).size > 1;
+  const prefilling = workers.some((worker) => worker.role === "prefill" && hasWork(worker));
   cards = new Map(workers.map(({ id }) => [id, cards.get(id) ?? new WorkerCard()]));
-  for (const worker of workers) cards.get(worker.id).update(worker, severalModels);
+  for (const worker of workers) cards.get(worker.id).update(worker, { severalModels, prefilling });
   byId("cluster").classList.toggle("crowded", workers.length > MOST_ROOMY_CARDS);
   for (const [role, none] of Object.entries(NO_WORKERS)) {
     const section = byId(`${role}-workers`);

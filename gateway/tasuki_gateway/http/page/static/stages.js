@@ -19,7 +19,7 @@ export function layStages(timings, usage, elapsedMs) {
       name: "prefill",
       start: prefillStart,
       ms: prefill_ms,
-      where: facts(computer, count(computed, "token")),
+      where: facts(computer, `${count(computed, "token")} computed`),
     },
     { name: "transfer", ms: timings.transfer_ms, ...placeTransfer(timings, prefillStart) },
     {
@@ -33,11 +33,10 @@ export function layStages(timings, usage, elapsedMs) {
 
 /**
  * A prefill worker's pages are copied as it makes them, and the last just after the first token,
- * so that transfer lies across the first token. A cached prefix is pulled before the rest is computed.
+ * so that transfer lies across the first token. A peer's cached prefix is pulled before the rest.
  */
 function placeTransfer({ transfer_ms, ttft_ms, prefill_worker, transport }, prefillStart) {
-  if (prefill_worker) {
-    return { start: Math.max(prefillStart, ttft_ms - transfer_ms / 2), where: `over ${transport}` };
-  }
-  return { start: prefillStart, where: transfer_ms ? "a cached prefix, from a peer" : "none needed" };
+  if (!transfer_ms) return { start: prefillStart, where: "none needed" };
+  if (!prefill_worker) return { start: prefillStart, where: "a cached prefix, from a peer" };
+  return { start: Math.max(prefillStart, ttft_ms - transfer_ms / 2), where: `over ${transport}` };
 }

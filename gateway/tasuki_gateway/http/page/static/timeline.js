@@ -4,7 +4,7 @@ import { copyTemplate, fill, setShare, textElement } from "./dom.js";
 import { count, duration, number, percent } from "./format.js";
 import { layStages } from "./stages.js";
 
-// A long decode would leave the stages before it too thin to see, so they keep this much of the width.
+// A long decode would leave the stages before it too thin to see, so they keep this much width.
 const EARLY_SHARE = 0.6;
 
 export function drawTimeline(timings, usage, elapsedMs) {
@@ -19,11 +19,7 @@ export function drawTimeline(timings, usage, elapsedMs) {
     timings.transfer_ms > 0 && "Transfer overlaps prefill: its length is measured, but not its start.",
     `Decode is timed by this browser${scale.shortened ? ", and its bar is shortened" : ""}.`,
   ];
-  fill(element, {
-    ".first-token": "first token",
-    ".end": duration(scale.end),
-    ".caveat": caveats.filter(Boolean).join(" "),
-  });
+  fill(element, { ".end": duration(scale.end), ".caveat": caveats.filter(Boolean).join(" ") });
   return element;
 }
 

@@ -5,6 +5,8 @@ import { ago, count, facts, number, percent } from "./format.js";
 
 const STALL_S = 10; // far longer than a step should take
 
+export const hasWork = ({ running, waiting }) => running + waiting > 0;
+
 export class WorkerCard {
   element = copyTemplate("worker-template");
   needsAttention = false;
@@ -16,11 +18,11 @@ export class WorkerCard {
     this.#linksElement.addEventListener("toggle", () => this.#showLinks());
   }
 
-  update(worker, showsModel) {
+  update(worker, { severalModels, prefilling }) {
     const { pages_in_use, pages_cached, pages_total, preemptions } = worker;
     fill(this.element, {
       ".id": worker.id,
-      ".about": facts(worker.device, worker.kernels, `pid ${worker.pid}`, showsModel && worker.model),
+      ".about": facts(worker.device, worker.kernels, `pid ${worker.pid}`, severalModels && worker.model),
       ".running": number(worker.running),
       ".waiting": number(worker.waiting),
       ".kv": percent(pages_in_use / pages_total),
@@ -34,17 +36,21 @@ export class WorkerCard {
     setShare(this.element.querySelector(".cached"), "width", pages_cached / pages_total);
     this.#links = worker.links;
     this.#showLinks();
-    this.#busySince = worker.running + worker.waiting ? (this.#busySince ?? performance.now()) : null;
-    const [state, tone] = this.#state(worker);
+    this.#busySince = hasWork(worker) ? (this.#busySince ?? performance.now()) : null;
+    const [state, tone] = this.#state(worker, prefilling);
     setState(this.element.querySelector(".state"), state, tone);
     this.needsAttention = tone === "bad" || tone === "warning";
   }
 
-  #state({ draining, last_step_s, links }) {
+  #state({ role, draining, last_step_s, links }, prefilling) {
     const busy = this.#busySince !== null;
     // An old last step alone is no stall: the worker may have been idle until a moment ago.
     const busyS = busy ? (performance.now() - this.#busySince) / 1000 : 0;
-    if (Math.min(busyS, last_step_s ?? Infinity) > STALL_S) return ["no progress", "bad"];
+    if (Math.min(busyS, last_step_s ?? Infinity) > STALL_S) {
+      // A decode worker also takes no step while a long prompt is being computed for it.
+      const excused = role === "decode" && prefilling;
+      return excused ? ["may be waiting on prefill", "warning"] : ["no progress", "bad"];
+    }
     if (draining) return ["draining", "warning"];
     if (links.some((link) => !link.transport)) return ["link down", "warning"];
     return busy ? ["working", "good"] : ["idle", "quiet"];
