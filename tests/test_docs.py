@@ -39,7 +39,11 @@ def test_the_python_examples_print_an_answer(smol, capsys, page, count):
 
 @pytest.mark.parametrize(
     ("names", "pages"),
-    [("serve gateway prefill decode", "serving cluster"), ("bench plan", "benchmarking")],
+    [
+        ("serve gateway prefill decode", "serving cluster"),
+        ("serve gateway prefill decode status doctor", "serving cluster diagnosing"),
+        ("bench plan", "benchmarking"),
+    ],
 )
 def test_every_option_is_documented(names, pages):
     page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in pages.split())

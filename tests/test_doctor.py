@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 from contextlib import closing, contextmanager
@@ -58,9 +59,20 @@ def folder(scripted_folder, tmp_path):
     return shutil.copytree(scripted_folder, tmp_path / "model")
 
 
+class Indiscreet(Redis):
+    """It knows no AUTH, and its error quotes the password that came with that."""
+
+    def __init__(self):
+        super().__init__("--rename-command", "AUTH", "", "--rename-command", "HELLO", "")
+
+    def _answers(self):
+        with socket.socket() as caller:
+            return caller.connect_ex(("127.0.0.1", self.port)) == 0
+
+
 @contextmanager
-def redis(*options):
-    server = Redis(*options).start()
+def redis(kind=Redis):
+    server = kind().start()
     try:
         yield server
     finally:
@@ -108,9 +120,8 @@ def test_failures_hide_nothing_else_and_the_bundle_has_no_secrets(folder):
     edit_json(folder / "config.json", architectures=["MambaForCausalLM"])
     secrets = {"TASUKI_API_KEY": "key-one key-two", "HF_TOKEN": "hf_token", "OTHER": "private"}
     secrets |= {"TASUKI_CLUSTER_SECRET": SECRET}
-    with redis() as server:
-        url = server.url.replace(PASSWORD, "not-the-password")
-        options = "--json", "--redis", url, "--max-num-seqs", 7
+    with redis(Indiscreet) as server:
+        options = "--json", "--redis", server.url, "--max-num-seqs", 7
         result = run_doctor(folder, *options, env=os.environ | secrets)
     bundle, found = json.loads(result.stdout), verdicts(result)
     assert result.returncode == 1
@@ -119,7 +130,7 @@ def test_failures_hide_nothing_else_and_the_bundle_has_no_secrets(folder):
     assert "MambaForCausalLM is not supported" in bundle["findings"][0]["detail"]
     assert bundle["versions"]["torch"] == torch.__version__ and bundle["machine"]["usable_cores"]
     assert bundle["options"]["engine"]["max_num_seqs"] == 7
-    for secret in ("not-the-password", *" ".join(secrets.values()).split()):
+    for secret in (PASSWORD, *" ".join(secrets.values()).split()):
         assert secret not in result.stdout
 
 
@@ -245,7 +256,7 @@ def test_a_check_that_hangs_or_dies_fails_alone(examine, hanging, timeout, why):
             threading.Thread(target=lambda: wait_for(new_probes).pop().kill()).start()
         examination = examine(hanging, probe=probe)
         assert why in failures(by_check(examination.model()))["model"] and not new_probes()
-        assert by_check(examination.fit())["workers"].verdict == "ok"
+        assert by_check(examination.redis())["redis"].verdict == "ok"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -224,6 +224,13 @@ def test_watching_outlasts_a_gateway_and_ends_on_ctrl_c(running):
     assert (lines.process.returncode, log) == (0, "")
 
 
+def test_watching_into_a_closed_pipe_ends_quietly(running):
+    command, pipe = [*PROGRAM, "status", running.gateway.url, "--watch"], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, env=KEYED) as watcher:
+        watcher.stdout.close()
+        assert watcher.stderr.read() == b""
+
+
 def test_a_bad_day_is_told_plainly(running):
     """Last, since it leaves the cluster broken."""
     cluster, gateway = running.cluster, running.gateway
@@ -243,10 +250,11 @@ def test_a_bad_day_is_told_plainly(running):
         code, output = status(gateway.url)
         assert code == 0 and "is serving, but needs a look" in output
         assert f"refused {SPELLED}: UNAVAILABLE" in prose(output)
-        assert f"link down {SPELLED} > {running.decode.id}" in prose(output)
+        assert f"link down {SPELLED} to {running.decode.id}" in prose(output)
         assert "links 2 by shm, 2 down" in prose(output) and "redis down" in prose(output)
 
         running.decode.process.send_signal(signal.SIGSTOP)
         code, output = status(gateway.url)
     assert code == 1 and "cannot serve: no decode worker answers" in output
+    assert "workers 1 prefill, 1 refused, 1 silent" in prose(output)
     assert f"silent {running.decode.id}: connected, but not answering" in prose(output)

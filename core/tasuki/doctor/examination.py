@@ -14,6 +14,8 @@ from tasuki.settings import HostShare, Placement, Role, WorkerSettings
 
 Places = list[tuple[Role, Placement]]
 
+NO_DEVICE = "needs a worker on a usable device"
+
 
 class Examination:
     def __init__(self, setup: Setup, probe: Probe, peer: Probe) -> None:
@@ -24,6 +26,7 @@ class Examination:
         # What later checks need of earlier ones.
         self._folder: str | None = None
         self._places: Places = []
+        self._devices: list[str] = []  # of each worker whose device works
         self._page_bytes: int | None = None
 
     def findings(self) -> Iterator[Finding]:
@@ -55,12 +58,11 @@ class Examination:
 
     def fit(self) -> Iterator[Finding]:
         yield from _contained("workers", self._place)
-        if not (self._folder and self._places):
-            why = "needs workers that can be placed" if self._folder else "needs a usable model"
-            yield from (Finding(name, Verdict.SKIPPED, why) for name in ("kernels", "memory"))
-            return
         for device in dict.fromkeys(where.device for _, where in self._places):
-            yield from _contained(device, partial(self._fit_on, device, self._folder))
+            yield from _contained(device, partial(self._fit_on, device))
+        if not (self._folder and self._devices):
+            why = NO_DEVICE if self._folder else "needs a usable model"
+            yield from (Finding(name, Verdict.SKIPPED, why) for name in ("kernels", "memory"))
 
     def shared_memory(self) -> Iterator[Finding]:
         def check() -> list[Finding]:
@@ -74,11 +76,10 @@ class Examination:
         return _contained("redis", partial(self._ask, "directory.examine", self._setup.cluster))
 
     def links(self) -> Iterator[Finding]:
-        if not self._places:
-            yield Finding("transport", Verdict.SKIPPED, "needs workers that can be placed")
+        if not self._devices:
+            yield Finding("transport", Verdict.SKIPPED, NO_DEVICE)
             return
-        devices = [where.device for _, where in self._places]
-        links = Links(self._setup, self._probe, self._peer, devices)
+        links = Links(self._setup, self._probe, self._peer, self._devices)
         yield from links.choices()
         for name in MEASURED:
             yield from _contained(name, partial(links.speed, name, self._page_bytes))
@@ -91,12 +92,16 @@ class Examination:
             roles.append(f"{len(devices)} {role} on {', '.join(dict.fromkeys(devices))}")
         return [Finding("workers", Verdict.OK, "; ".join(roles))]
 
-    def _fit_on(self, device: str, folder: str) -> list[Finding]:
+    def _fit_on(self, device: str) -> list[Finding]:
+        self._probe.ask("fit.try_device", device, None)
+        here = [(role, where) for role, where in self._places if where.device == device]
+        self._devices += [device] * len(here)
+        if not self._folder:
+            return []
         setup, share = self._setup, HostShare(len(self._places), self._memory)
         workers = [
-            WorkerSettings(role, role, (), folder, share, where, setup.engine, setup.cluster)
-            for role, where in self._places
-            if where.device == device
+            WorkerSettings(role, role, (), self._folder, share, where, setup.engine, setup.cluster)
+            for role, where in here
         ]
         fit: Fit = self._probe.ask("fit.examine", workers, Fit)
         self._page_bytes = self._page_bytes or fit.page_bytes

@@ -33,7 +33,7 @@ class Links:
     setup: Setup
     source: Probe
     target: Probe
-    devices: list[str]  # of each worker, decode first
+    devices: list[str]  # of each worker, with a decode worker's first
 
     def choices(self) -> Iterator[Finding]:
         """For every two devices that have workers, since peer access differs from pair to pair."""
@@ -48,7 +48,7 @@ class Links:
             yield replace(finding, detail=where + finding.detail)
 
     def speed(self, name: TransportChoice, page_bytes: int | None) -> list[Finding]:
-        """From the last worker's device to the first's, which is from prefill to decode."""
+        """From the last worker's device to the first's."""
         size, source, target = page_bytes or USUAL_PAGE_BYTES, self.devices[-1], self.devices[0]
         pages = min(max(2, TRIAL_BYTES // size), MOST_PAGES)
         outcome = self._try(name, source, target, pages, size)

@@ -52,7 +52,7 @@ def _of_workers(snapshot: Snapshot) -> Iterator[tuple[str, str, str]]:
 
 def _of_links(snapshot: Snapshot) -> Iterator[tuple[str, str, str]]:
     """A worker pulls pages from its peer, so they travel from the peer."""
-    links = [(f"{x.peer} > {worker.id}", x) for worker in snapshot.workers for x in worker.links]
+    links = [(f"{x.peer} to {worker.id}", x) for worker in snapshot.workers for x in worker.links]
     for name, link in links:
         if not link.transport:
             yield "link down", name, link.reason or "no reason was given"

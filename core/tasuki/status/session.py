@@ -2,16 +2,15 @@
 
 import asyncio
 import json
+import signal
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import suppress
 
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from tasuki.child import until_stopped
 from tasuki.status.client import Gateway, NoStatus, Reading
 from tasuki.status.view import draw
 from tasuki.terminal import plain_console
@@ -30,37 +29,29 @@ def show(gateway: Gateway, as_json: bool) -> bool:
 
 
 def watch(gateway: Gateway, as_json: bool) -> None:
-    with ExitStack() as screen:
-        console = plain_console()
-        put: Callable[[RenderableType], None] = console.print
-        if console.is_interactive and not as_json:
-            live = screen.enter_context(Live(console=console, auto_refresh=False))
-            put = lambda frame: live.update(frame, refresh=True)  # noqa: E731
-
-        def report(outcome: Reading | NoStatus) -> None:
-            if as_json:
+    console = plain_console()
+    for ending in (signal.SIGINT, signal.SIGTERM):  # the cursor must be given back
+        signal.signal(ending, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            for outcome in _outcomes(gateway):
                 print(_json_line(outcome), flush=True)
-            else:
-                put(_frame(gateway.url, outcome))
+        elif console.is_interactive:
+            with Live(console=console, auto_refresh=False) as live:
+                for outcome in _outcomes(gateway):
+                    live.update(_frame(gateway.url, outcome), refresh=True)
+        else:
+            for outcome in _outcomes(gateway):
+                console.print(_frame(gateway.url, outcome))
 
-        asyncio.run(_poll_until_stopped(gateway, report))
 
-
-async def _poll_until_stopped(
-    gateway: Gateway, report: Callable[[Reading | NoStatus], None]
-) -> None:
-    async def poll() -> NoReturn:
-        while True:
-            try:
-                report(await gateway.read())
-            except NoStatus as error:
-                report(error)
-            await asyncio.sleep(INTERVAL_S)
-
-    # No task group: it would wrap a closed pipe's error, which the command line knows to ignore.
-    tasks = map(asyncio.create_task, (until_stopped(lambda: asyncio.sleep(0)), poll()))
-    ended, _ = await asyncio.wait(list(tasks), return_when=asyncio.FIRST_COMPLETED)
-    await ended.pop()
+def _outcomes(gateway: Gateway) -> Iterator[Reading | NoStatus]:
+    while True:
+        try:
+            yield asyncio.run(gateway.read())
+        except NoStatus as error:
+            yield error
+        time.sleep(INTERVAL_S)
 
 
 def _json_line(outcome: Reading | NoStatus) -> str:

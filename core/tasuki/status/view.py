@@ -45,10 +45,11 @@ def _concerns(concerns: list[Concern]) -> Iterator[Table]:
 
 
 def _facts(snapshot: Snapshot) -> Table:
-    latency = snapshot.latency
+    latency, kinds = snapshot.latency, Counter(worker.role for worker in snapshot.workers)
+    kinds += Counter(silent=len(snapshot.silent_workers), refused=len(snapshot.refused_workers))
     facts = [("model", f"{x.id}, context of {x.max_model_len:,} tokens") for x in snapshot.models]
     facts += [
-        ("workers", _tally(Counter(worker.role for worker in snapshot.workers)) or "none"),
+        ("workers", _tally(kinds) or "none"),
         ("links", _links(snapshot)),
         ("first token", _percentiles(latency.first_token_ms, "request", latency)),
         ("token gap", _percentiles(latency.token_gap_ms, "gap", latency)),

@@ -20,7 +20,6 @@ from tasuki.model.weights import stored_matrices
 from tasuki.settings import KernelChoice, Role, WorkerSettings
 from tasuki.sizes import format_size
 
-DEVICE_REMEDY = "Put that right, or choose another --device."
 KERNELS_REMEDY = "Leave out --kernels and --block-size, or try --kernels reference."
 MEMORY_REMEDY = (
     "Free some memory, or choose a smaller model, --max-model-len or --kv-cache-size. "
@@ -38,18 +37,23 @@ class Load:
     weight_bytes: int
 
 
+def try_device(name: str) -> None:
+    with remedied("Put that right, or choose another --device."):
+        devices.open_device(name)
+
+
 def examine(workers: list[WorkerSettings]) -> Fit:
     """`workers` share a device, and start in this order."""
     first = workers[0]
-    with remedied(DEVICE_REMEDY):
-        device = devices.open_device(first.placement.device)
-    spec = read_spec(Path(first.folder))
+    spec, device = read_spec(Path(first.folder)), devices.open_device(first.placement.device)
     weights = RandomWeights(Path(first.folder), spec, torch.device("meta"))
     try:
         with remedied(KERNELS_REMEDY), capture_logs() as logs:
             kernels = devices.choose_kernels(first, device, spec, weights.dtype, weights.identity)
     except Failure as failure:
-        return Fit(None, [failure.of("kernels"), Finding("memory", Verdict.SKIPPED, "no kernels")])
+        return Fit(
+            None, [failure.of("kernels"), Finding("memory", Verdict.SKIPPED, "needs kernels")]
+        )
     findings = [Finding("kernels", Verdict.OK, f"{kernels.description} on {device}")]
     findings += [_passed_over(entry) for entry in logs if entry["log_level"] == "warning"]
     size = sum(map(kernels.placed_bytes, stored_matrices(spec, weights).values()))
@@ -68,7 +72,7 @@ def judge_memory(workers: list[WorkerSettings], load: Load) -> list[Finding]:
         plans = list(_on_a_gpu(workers, load, free))
     else:
         free, plans = first.host.memory, _on_the_host(workers, load)
-    fits = f"weights take {format_size(load.weight_bytes)} of {format_size(free)} free"
+    fits = f"the weights are {format_size(load.weight_bytes)}, and {format_size(free)} is free"
     caches = (_cache(worker, plan, load) for worker, plan in zip(workers, plans, strict=True))
     return [Finding("memory", Verdict.OK, f"{fits} on {kernels.device}"), *dict.fromkeys(caches)]
 

@@ -94,8 +94,7 @@ async def time_pulls(transport: Transport, memory: PageMemory, content: Tensor) 
 @contextmanager
 def _end(pool: Pool) -> Iterator[End]:
     id, cluster = f"doctor-{secrets.token_hex(4)}", ClusterOptions(None, pool.secret, pool.tls)
-    with remedied("Put that right, or choose another --device."):
-        memory = PageMemory.allocate(pool.pages, pool.page_bytes, open_device(pool.device), id)
+    memory = PageMemory.allocate(pool.pages, pool.page_bytes, open_device(pool.device), id)
     try:
         yield End(id, memory, cluster, _transports(id, memory, pool, cluster))
     finally:

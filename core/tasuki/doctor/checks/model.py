@@ -12,7 +12,7 @@ from tasuki.settings import EngineOptions
 
 
 def examine(setup: Setup) -> ModelFound:
-    with remedied("Give a Hugging Face name, or a folder that has the model's config.json."):
+    with remedied("Give a folder, or a Hugging Face name that this machine can download."):
         folder = fetch_model(setup.model, lambda _: None, weights=False)
     with remedied("Choose a model of a kind that docs/serving.md lists under Models."):
         spec = read_spec(folder)
