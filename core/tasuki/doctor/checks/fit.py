@@ -38,7 +38,7 @@ class Load:
 
 
 def try_device(name: str) -> None:
-    with remedied("Put that right, or choose another --device."):
+    with remedied("Choose another --device. A GPU needs its driver and a CUDA build of torch."):
         devices.open_device(name)
 
 
