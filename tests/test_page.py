@@ -95,7 +95,7 @@ class Tab:
 
     def scrolls_sideways(self):
         overflows = "all => all.some(each => each.scrollWidth > each.clientWidth)"
-        return self.find("html, #scroller, #cluster, .workers").evaluate_all(overflows)
+        return self.find("html, #scroller, #cluster, .workers, .question").evaluate_all(overflows)
 
 
 @pytest.fixture
@@ -283,7 +283,7 @@ def test_a_large_cluster_shows_its_troubles_first_even_on_a_phone(tab, scripted)
     healthy = scripted.worker("decode")
     workers = [healthy | {"id": f"decode-{number:03}"} for number in range(200)]
     down = healthy["links"][0] | {"peer": MARKUP, "transport": None, "reason": "refused"}
-    workers[150] |= {"id": MARKUP * 9, "model": MARKUP * 9, "links": [down], "last_step_s": None}
+    workers[150] |= {"id": MARKUP + "x" * 80, "model": MARKUP, "links": [down], "last_step_s": None}
     workers[170] |= {"draining": True, "running": 3, "waiting": 2, "last_step_s": 0.1}
     workers[170] |= {"pages_in_use": 25, "pages_total": 100}
     latency = {
