@@ -12,8 +12,9 @@ export function layStages(timings, usage, elapsedMs) {
   const gaps = usage.completion_tokens - 1;
   // After a migration, the worker that finished the answer may not be the one that began it.
   const computer = prefill_worker ?? (migrations ? "a decode worker" : decode_worker);
+  const overhead = migrations ? "routing, and any time on a lost worker" : "tokenizing, routing, hops";
   return [
-    { name: "gateway", start: 0, ms: gatewayMs, where: "tokenizing, routing, hops" },
+    { name: "gateway", start: 0, ms: gatewayMs, where: overhead },
     { name: "queue", start: gatewayMs, ms: queue_ms, where: "" },
     {
       name: "prefill",
