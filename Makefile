@@ -1,4 +1,4 @@
-# `make run` and `make test` set up all that they need in .venv.
+# `make run` and `make test` set up all that they need in .venv, except for Debian's Chromium.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -12,12 +12,12 @@ protoc = $(WITH_BIN) python -m grpc_tools.protoc --proto_path=protos \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) \
 	protos/$(GENERATED)/*.proto
 
-.PHONY: run test soak redis gpu-check lint format protos clean
+.PHONY: run test soak tools redis prometheus chromium gpu-check lint format protos clean
 
 run: .venv/.run  ## Serve a model: make run ARGS="Qwen/Qwen3-0.6B --port 9000"
 	$(BIN)/tasuki serve $(ARGS)
 
-test: lint .venv/flash-attn redis  ## Every check: make test ARGS="-k handoff"
+test: lint .venv/flash-attn tools  ## Every check: make test ARGS="-k handoff"
 	$(WITH_BIN) pytest $(ARGS)
 
 soak: .venv/.dev redis  ## Thousands of requests to a cluster whose parts keep failing
@@ -69,17 +69,42 @@ $(BIN)/pip:
 		--no-deps --no-build-isolation --dest $@.part flash-attn flash-attn-4
 	mv $@.part $@
 
-# The tests need a real redis-server. conda-forge's needs no root, so it is tried first.
-# Debian's is the same program as its redis-check-rdb, whose package starts no service.
+# The programs that the tests run. conda-forge's need no root, so they are tried first.
+CONDA := $(shell command -v micromamba || command -v conda)
+APT := $(shell command -v apt-get)
+AS_ROOT = $$([ $$(id -u) = 0 ] || echo sudo)
+
+# $(call have,PROGRAMS), $(call from_conda,PACKAGE,PROGRAMS) and $(call from_debian,PACKAGE)
+have = (for each in $(1); do $(WITH_BIN) command -v $$each >/dev/null || exit; done)
+from_conda = $(CONDA) create --yes --quiet --prefix $(abspath .venv/$(1)) --channel conda-forge $(1) && \
+	ln -sf $(addprefix ../$(1)/bin/,$(2)) $(BIN)/
+from_debian = $(AS_ROOT) $(APT) update && $(AS_ROOT) $(APT) install --yes --no-install-recommends $(1)
+missing = { echo 'The tests need $(1), which could not be fetched: install it.'; exit 1; }
+
+tools: redis prometheus chromium $(BIN)/docker-compose $(BIN)/kubectl
+
+# Debian's redis-server is the same program as its redis-check-rdb, whose package starts no service.
 redis: | $(BIN)/pip
-	@$(WITH_BIN) command -v redis-server >/dev/null || \
-	if conda=$$(command -v micromamba || command -v conda); then \
-		$$conda create --yes --quiet --prefix $(abspath .venv/redis) --channel conda-forge redis-server && \
-		ln -s ../redis/bin/redis-server $(BIN)/; \
-	elif command -v apt-get >/dev/null; then \
-		root=$$([ $$(id -u) = 0 ] || echo sudo); \
-		$$root apt-get update && $$root apt-get install --yes redis-tools && \
-		ln -s /usr/bin/redis-check-rdb $(BIN)/redis-server; \
-	else \
-		echo 'Install redis-server, or micromamba so that it can be fetched.'; exit 1; \
-	fi
+	@$(call have,redis-server redis-cli) || \
+	{ [ -n '$(CONDA)' ] && $(call from_conda,redis-server,redis-server redis-cli); } || \
+	{ [ -n '$(APT)' ] && $(call from_debian,redis-tools) && \
+		ln -sf /usr/bin/redis-check-rdb $(BIN)/redis-server; } || $(call missing,Redis)
+
+# conda-forge has no promtool. Debian's package would start a service, so it is only unpacked.
+prometheus: | $(BIN)/pip
+	@$(call have,prometheus promtool) || \
+	{ [ -n '$(APT)' ] && $(AS_ROOT) $(APT) update && mkdir -p .venv/prometheus && cd .venv/prometheus && \
+		$(APT) download prometheus $$(apt-cache pkgnames promtool) && \
+		for each in *.deb; do dpkg --extract $$each . && rm $$each || exit; done && \
+		ln -sf ../prometheus/usr/bin/prometheus ../prometheus/usr/bin/promtool ../bin/; } || \
+	$(call missing,Prometheus with promtool)
+
+chromium:
+	@$(call have,chromium) || { [ -n '$(APT)' ] && $(call from_debian,chromium); } || $(call missing,chromium)
+
+# Here conda-forge comes before PATH, where a docker-compose is often the Python one, and too old.
+$(BIN)/docker-compose: PACKAGE = docker-compose
+$(BIN)/kubectl: PACKAGE = kubernetes-client
+$(BIN)/docker-compose $(BIN)/kubectl: | $(BIN)/pip
+	@{ [ -n '$(CONDA)' ] && $(call from_conda,$(PACKAGE),$(@F)); } || $(call have,$(@F)) || \
+	$(call missing,$(@F) (or micromamba))
