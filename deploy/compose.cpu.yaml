@@ -8,8 +8,15 @@ x-worker: &worker
     target: cpu
 
 services:
-  prefill: { <<: *worker, command: "prefill --device cpu" }
-  decode: { <<: *worker, command: "decode --device cpu" }
+  decode:
+    <<: *worker
+    command: decode --device cpu
+  prefill:
+    <<: *worker
+    command: prefill --device cpu
+    # The lock under which workers agree to share weights and cores does not cross containers.
+    depends_on:
+      decode: { condition: service_healthy }
 
 volumes:
   cache:
