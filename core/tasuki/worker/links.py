@@ -37,8 +37,8 @@ class Link:
     transport: Transport
     status: pb.LinkStatus
     token_copy_s: float
-    traffic: Traffic = field(default_factory=Traffic)
     handoff_s: float = FIRST_HANDOFF_S  # beside the copying, and the peer's own time
+    traffic: Traffic = field(default_factory=Traffic)
     failed_pulls: int = 0  # in a row
     broken: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -108,7 +108,7 @@ class Links:
                 chosen.transport,
                 status,
                 token_copy_s,
-                self.traffic[chosen.name],
+                traffic=self.traffic[chosen.name],
             )
             log.info("link up", peer=peer.id, transport=chosen.name, why=chosen.why)
             lost, broken = (
