@@ -80,6 +80,8 @@ class Directory:
         self._secret = secret.encode()
         try:
             parts = urlsplit(url)
+            if "@" in parts.path + parts.fragment and parts.scheme != "unix":
+                raise ValueError("the password has punctuation that is not percent-encoded")
             self.where = parts.netloc.rpartition("@")[2] or parts.path  # never the password
             # No retries: a worker must see each failure, to know that it has to publish afresh.
             pool = BlockingConnectionPool.from_url(
@@ -92,8 +94,10 @@ class Directory:
             pool.connection_class(**pool.connection_kwargs)  # checks the options, and no more
         except (ValueError, TypeError):
             raise StartupError(
-                "--redis must be like redis://:PASSWORD@HOST:6379, or rediss:// with ssl options"
+                "--redis must be like redis://:PASSWORD@HOST:6379, or rediss:// with ssl options. "
+                "Percent-encode any punctuation in the password"
             ) from None
+        self._password = pool.connection_kwargs.get("password")
         self._redis = Redis.from_pool(pool)
         self._renew, self._list, self._lookup = map(
             self._redis.register_script, (_RENEW, _LIST, _LOOKUP)
@@ -130,7 +134,7 @@ class Directory:
             try:
                 entries = await self._list([WORKERS])
             except FAILURES as error:
-                self._note(str(error) or type(error).__name__)
+                self._note(self._explain(error))
             else:
                 self._note(None)
                 if known.keys() != set(entries):
@@ -149,7 +153,7 @@ class Directory:
                     )
                 return list(counts)
             except FAILURES as error:
-                log.warning("lookup failed", why=str(error) or type(error).__name__)
+                log.warning("lookup failed", why=self._explain(error))
                 self._no_lookups_until = time.monotonic() + LOOKUP_PAUSE_S
         return [0] * len(workers)
 
@@ -169,6 +173,11 @@ class Directory:
             return msgspec.json.decode(content, type=Registration)
         log.warning("registration ignored", why="it was not signed with this cluster secret")
         return None
+
+    def _explain(self, error: Exception) -> str:
+        """A Redis that does not know a command quotes its arguments."""
+        reason = (str(error) or type(error).__name__).partition(", with args")[0]
+        return reason.replace(self._password, "***") if self._password else reason
 
     def _note(self, problem: str | None) -> None:
         if problem and problem != self.problem:
