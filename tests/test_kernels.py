@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -20,7 +21,7 @@ from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
 from tasuki.kernels.cpu.program import Program
 from tasuki.kernels.cpu.recorder import live
 from tasuki.kernels.cpu.team import Team
-from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, StoredMatrix
+from tasuki.kernels.interface import AttentionShape, Batch, Capacity, StoredMatrix
 from tasuki.settings import Role
 from tests.support.checkpoints import FAMILIES
 from tests.support.engines import BareModel, cpu_kernels
@@ -49,7 +50,15 @@ def test_batches_of_any_shape_match_the_reference(tiny, family):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, narrow is the default")
 def test_narrow_vectors_match_the_reference_too():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "any_shape or bit_for_bit"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        str(Path(__file__).with_name("test_eight_bit.py")),
+    ]
+    command += ["-k", "any_shape or bit_for_bit or int8"]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
@@ -104,7 +113,7 @@ def test_fixed_point_never_overflows_and_is_closer_than_float16(width):
     placed = kernels.place_matrices(
         {name: StoredMatrix(*m.shape, m.dtype, m.clone) for name, m in matrices.items()}
     )
-    table, layer = (Linear(placed[name], *weight.shape) for name in matrices)
+    table, layer = placed.values()
     pages, rows = torch.zeros(1, kernels.page_bytes, dtype=torch.uint8), len(x)
     model = kernels.bind(
         lambda ops: ops.linear(ops.embed(table), layer), pages, Capacity(rows, rows, 128, rows)

@@ -4,6 +4,7 @@ Each KV slot holds a fingerprint of the tokens up to it. Every step checks all t
 so a page that was freed too early, written by a stranger or trusted too soon is caught at its use.
 """
 
+import itertools
 import random
 from collections import Counter
 from dataclasses import replace
@@ -13,6 +14,7 @@ import pytest
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Failed, Fetch, Ready, Token
+from tasuki.scheduling.guessing import Guessing
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sources import Source
@@ -38,11 +40,35 @@ def undisturbed(request):
     return tokens[len(request.prompt) :]
 
 
+class Cheat:
+    """Guesses that are mostly right. One that follows a wrong one may be right again."""
+
+    guess_s = 0
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def chances(self, sequence):
+        return itertools.repeat(self.rng.choice([0, 0.9, 1]))
+
+    def guess(self, counts):
+        guesses = {}
+        for sequence, count in counts.items():
+            tokens = list(sequence.tokens)
+            for _ in range(count):
+                tokens.append(next_token(tokens))
+            right = tokens[len(sequence.tokens) :]
+            guesses[sequence] = [x if self.rng.random() < 0.8 else 1 for x in right]
+        return guesses
+
+
 class Node:
     def __init__(self, rng):
         self.cache = KvCache(rng.randint(CONTEXT // PAGE, 60), PAGE, b"identity")
         limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]), 6)
-        self.scheduler = Scheduler(self.cache, limits, Pace(1, 0.1, 100))
+        pace, rows = Pace(1, 0.1, 100), rng.choice([0, 3, 20])
+        guessing = Guessing(Cheat(rng), rows, CONTEXT, self.cache, pace)
+        self.scheduler = Scheduler(self.cache, limits, pace, guessing)
         self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
         self.overlaps = rng.random() < 0.6
         self.fetches, self.running, self.sampled, self.published = [], (), {}, {}
@@ -56,12 +82,13 @@ class Node:
             self.finish(running, now)
 
     def finish(self, plan, now):
-        sampled = {}
+        sampled = []
         for chunk in plan:
-            sequence = chunk.sequence
-            tokens = [*sequence.tokens[: chunk.end]]
-            if len(tokens) < chunk.end:  # it ended during the step before
+            sequence, own = chunk.sequence, chunk.end - len(chunk.guessed)
+            tokens = [*sequence.tokens[:own]]
+            if len(tokens) < own:  # it ended during the step before
                 tokens.append(self.sampled[sequence])
+            tokens += chunk.guessed
             for position in range(chunk.end):
                 page = sequence.pages[position // PAGE]
                 expected = fingerprint(sequence.request, tokens[: position + 1])
@@ -70,10 +97,10 @@ class Node:
                     self.memory[page][position % PAGE] = expected
                 assert self.memory[page][position % PAGE] == expected
             if chunk.samples:
-                sampled[sequence] = next_token(tokens)
+                sampled.append((sequence, next_token(tokens)))
         if plan:
-            self.sampled = sampled
-            self.scheduler.apply(plan, sampled.values(), now, now + 1)
+            self.sampled = dict(sampled)
+            self.scheduler.apply(plan, [token for _, token in sampled], now, now + 1)
 
     def assert_private(self, page, references):
         assert self.cache.pool._references[page] == references
@@ -261,5 +288,6 @@ def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed):
             load = node.scheduler.load()
             assert (load.pages_in_use, load.running, load.waiting) == (0, 0, 0)
             seen["preemptions"] += load.preemptions
-    # Prefills and exports have both succeeded and failed, and the pool has been full.
-    assert len(+seen) == 5, seen
+            seen.update(right=load.right_guesses, wrong=load.guesses - load.right_guesses)
+    # Prefills, exports and guesses have each succeeded and failed, and the pool has been full.
+    assert len(+seen) == 7, seen

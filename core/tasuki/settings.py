@@ -28,6 +28,14 @@ class KernelChoice(StrEnum):
     REFERENCE = "reference"
 
 
+class EightBit(StrEnum):
+    INT8 = "int8"
+    FP8 = "fp8"
+
+
+NGRAM, NO_SPECULATION = "ngram", "off"
+
+
 @dataclass(frozen=True)
 class HostShare:
     workers: int  # that are started together
@@ -76,6 +84,14 @@ class EngineOptions:
     enforce_eager: bool = False
     random_weights: bool = False
     watchdog_timeout: float = 30.0
+    quantize: EightBit | None = None
+    kv_dtype: EightBit | None = None
+    speculate: str = NGRAM
+
+    @property
+    def draft(self) -> str | None:
+        """A model's name, or its folder once that is known."""
+        return None if self.speculate in (NGRAM, NO_SPECULATION) else self.speculate
 
 
 @dataclass(frozen=True)

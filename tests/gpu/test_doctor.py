@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tasuki.doctor.checks import fit, gpus
-from tasuki.doctor.findings import Failure
 from tasuki.doctor.links import Links
 from tasuki.doctor.messages import Moved, Offer, Setup
 from tasuki.engine import devices
@@ -113,22 +112,27 @@ def test_a_driver_with_no_usable_gpu_says_why(driver, monkeypatch):
 
 @pytest.mark.hostonly
 def test_workers_that_share_a_gpu_divide_what_the_weights_leave(monkeypatch):
-    spec = read_spec(LLAMA_8B)
-    kernels = SimpleNamespace(device=torch.device("cuda:0"), page_bytes=16 << 20, page_size=128)
-    load = fit.Load(spec, torch.bfloat16, kernels, 2 * spec.parameters)
+    gpu, choose, page_bytes = torch.device("cuda:0"), devices.choose_kernels, 16 << 20
+    monkeypatch.setattr(devices, "open_device", lambda _: gpu)
+    monkeypatch.setattr(
+        devices,
+        "choose_kernels",
+        lambda wanted: choose(replace(wanted, device=torch.device("meta"))),
+    )
 
-    def judge(free, **options):
+    def judge(free):
         monkeypatch.setattr(devices, "free_gpu_memory", lambda _: free)
-        return fit.judge_memory(settings(LLAMA_8B, 1, **options), load)
+        return fit.examine(settings(LLAMA_8B, 1, block_size=128)).findings[1:]
 
     _, decode, prefill = judge(80 * GIB)
-    sizes = [tokens_in(each.detail) * kernels.page_bytes / 128 for each in (decode, prefill)]
-    assert sizes[0] == pytest.approx(5 * sizes[1], rel=0.01)
-    # Each worker's steps take about 3.2 GiB.
-    assert sum(sizes) + load.weight_bytes == pytest.approx((80 - 6.4) * GIB, rel=0.01)
+    sizes = [tokens_in(each.detail) * page_bytes / 128 for each in (decode, prefill)]
+    # The steps take about 3.9 GiB for decode, which has rows for guesses, and 3.2 for prefill.
+    assert sizes[0] == pytest.approx(5 * (sizes[1] - 0.3 * GIB), rel=0.01)
+    assert sum(sizes) + 2 * read_spec(LLAMA_8B).parameters == pytest.approx(
+        (80 - 6.7) * GIB, rel=0.01
+    )
     assert judge(24 * GIB)[1].verdict == "warning"
-    with pytest.raises(Failure, match="the weights need 15 GiB, and 12 GiB is free"):
-        judge(12 * GIB)
+    assert "the weights need 15 GiB, and 12 GiB is free" in judge(12 * GIB)[0].detail
 
 
 @pytest.mark.hostonly
@@ -140,7 +144,9 @@ def test_a_kernel_that_fails_its_trial_is_named(tiny, monkeypatch):
     monkeypatch.setattr(
         devices,
         "_gpu_operations",
-        lambda given, *rest: choose(replace(given, options=EngineOptions()), *rest),
+        lambda x, *rest: choose(
+            replace(x, settings=replace(x.settings, options=EngineOptions())), *rest
+        ),
     )
     threads = torch.get_num_threads()
     found = fit.examine(settings(tiny("llama"), 0, kernels=KernelChoice.TRITON)).findings

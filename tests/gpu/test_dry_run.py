@@ -16,16 +16,16 @@ pytestmark = pytest.mark.hostonly
 KERNELS = {"_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
 
 
-@pytest.fixture(scope="module")
-def launches():
+@pytest.fixture(scope="module", params=[{}, dry_run.FP8], ids=["16-bit", "fp8"])
+def launches(request):
     with dry_run.recorded_launches() as launches:
-        sampled = dry_run.launch_steps(dry_run.LLAMA_8B, Gpu(132, 227 << 10))
-    return sampled, launches
+        sampled = dry_run.launch_steps(dry_run.LLAMA_8B, Gpu(132, 227 << 10), **request.param)
+    return sampled, launches, bool(request.param)
 
 
 def test_no_step_waits_for_the_device_until_its_tokens_are_read(launches):
     sampled = launches[0].sampled
-    assert sampled.tokens.shape == (3,)
+    assert sampled.tokens.shape == (4,)
     with pytest.raises(NotImplementedError, match="meta"):
         sampled.read()
 
@@ -34,6 +34,7 @@ def test_no_batch_makes_a_kernel_compile_again_after_warm_up(launches):
     forms = {(each[0].__name__, repr(dry_run.specialisation(*each))) for each in launches[1]}
     # With and without a residual; for prompts and for streams that are split.
     expected = Counter(KERNELS) + Counter(["_add_norm", "_attention"])
+    expected += Counter(_quantize=2 * launches[2])  # one for each width
     assert Counter(name for name, _ in forms) == expected
 
 
@@ -43,7 +44,9 @@ def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes)
     command = [sys.executable, "-m", dry_run.__name__, str(architecture), str(kibibytes << 10)]
     output = subprocess.check_output(command, env=environment, text=True)
     built = list(map(json.loads, output.splitlines()))
-    assert {each["kernel"] for each in built} == KERNELS
+    assert {each["kernel"] for each in built} == KERNELS | (
+        {"_quantize"} if architecture == 90 else set()
+    )
     assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)
     for each in built:
         if each["kernel"] == "_attention" and each["type"] == "*bf16":

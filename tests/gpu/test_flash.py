@@ -19,7 +19,9 @@ from tasuki.kernels import reference
 from tasuki.kernels.cuda import flash
 from tasuki.kernels.cuda.trials import Trials, Widths
 from tasuki.kernels.interface import AttentionShape
-from tasuki.kernels.tensors.operations import Pages, Spans
+from tasuki.kernels.tensors.kernels import Formats
+from tasuki.kernels.tensors.operations import Spans
+from tasuki.kernels.tensors.paging import Pages
 
 pytestmark = pytest.mark.hostonly
 
@@ -88,7 +90,7 @@ def test_each_generation_is_called_as_its_package_defines(generation, monkeypatc
     (found,) = flash.installed()
     assert found.name == generation
     shape, widths = AttentionShape(1, 4, 2, 16), Widths(1, 1, 1, False)
-    trials = Trials(shape, widths, found.page_size, torch.float32, torch.device("cpu"))
+    trials = Trials(shape, widths, found.page_size, Formats(torch.float32), torch.device("cpu"))
     trials.attend_prompts(found.prompts)
     assert bool(found.streams) == ("flash_attn_with_kvcache" in functions)
     if found.streams:

@@ -12,7 +12,10 @@ from tasuki.kernels.cuda import choice, sampling
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.trials import Mismatch, Trials, Widths
 from tasuki.kernels.interface import NOT_FINITE, AttentionShape
-from tasuki.kernels.tensors.operations import Pages, Spans
+from tasuki.kernels.tensors.eight_bit import FP8, quantize
+from tasuki.kernels.tensors.kernels import Formats
+from tasuki.kernels.tensors.operations import Spans
+from tasuki.kernels.tensors.paging import Pages
 from tests.support.devices import DEVICE, DTYPES, GPU, KERNELS
 
 SHAPES = {
@@ -22,8 +25,8 @@ SHAPES = {
 }
 
 
-def trials(shape="odd", dtype=DTYPES[0]):
-    return Trials(*SHAPES[shape], dtype, DEVICE)
+def trials(shape="odd", dtype=DTYPES[0], cache=None):
+    return Trials(*SHAPES[shape], Formats(dtype, cache, quantizes=True), DEVICE)
 
 
 @pytest.mark.parametrize("operation", KERNELS)
@@ -33,6 +36,21 @@ def trials(shape="odd", dtype=DTYPES[0]):
 )
 def test_each_kernel_matches_the_reference(operation, shape, dtype):
     getattr(trials(shape, dtype), operation)(KERNELS[operation])
+
+
+@pytest.mark.parametrize("operation", ["rotate_store", "attend_prompts", "attend_streams"])
+@pytest.mark.parametrize("cache", [FP8, torch.int8])
+@pytest.mark.parametrize("shape", ["llama-8b", "odd"])
+def test_each_kernel_matches_the_reference_with_an_8_bit_cache(operation, cache, shape):
+    trial = getattr(trials(shape, cache=cache), operation)
+    trial(KERNELS[operation])
+    right = getattr(reference.OPERATIONS, operation)
+
+    def swapped(each):
+        return each._replace(scales=each.scales.flip(1)) if isinstance(each, Pages) else each
+
+    with pytest.raises(Mismatch):
+        trial(lambda *given: right(*map(swapped, given)))
 
 
 def test_attention_at_the_edges_of_pages_and_tiles():
@@ -116,6 +134,7 @@ def forgets_the_newest_key(queries, pages, spans):
     [
         ("add_norm", lambda x, residual, norm: reference.add_norm(x, None, norm)),
         ("gate", lambda gate_up: reference.gate(gate_up.flip(-1))),
+        ("quantize", lambda rows: (quantize(rows)[0], quantize(rows.flip(0) * 1.5)[1])),
         ("gate", lambda gate_up: reference.gate(gate_up) * torch.nan),
         ("rotate_store", lambda q, r, n, slots, p: reference.rotate_store(q, r, n, slots.abs(), p)),
         ("attend_prompts", forgets_the_newest_key),

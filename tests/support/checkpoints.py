@@ -1,6 +1,7 @@
 """Small checkpoints, written by transformers."""
 
 import json
+import shutil
 import string
 from itertools import pairwise
 
@@ -42,6 +43,7 @@ FAMILIES = {
     "yarn-rope": ("llama", torch.bfloat16, {"rope_parameters": TUNED_YARN, "head_dim": 32}),
     "qwen2": ("qwen2", torch.bfloat16, {"rope_parameters": YARN, "num_key_value_heads": 1}),
     "qwen3": ("qwen3", torch.float16, {"head_dim": 40, "tie_word_embeddings": True}),
+    "whole-tiles": ("qwen2", torch.bfloat16, {"hidden_size": 96, "intermediate_size": 112}),
 }
 
 
@@ -56,6 +58,33 @@ def write_family(folder, family, **save_options):
     model.to(dtype).save_pretrained(folder, **save_options)
     write_tokenizer(folder)
     return folder
+
+
+def write_fp8(folder, source, method, block=None):
+    """`source` with FP8 matrices, as that library lays them out, and a copy that undoes them."""
+    packed, undone = (shutil.copytree(source, folder / name) for name in ("packed", "undone"))
+    tensors = load_file(source / "model.safetensors")
+    plain = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors[name].float()
+        height, width = {"tensor": weight.shape, "channel": (1, weight.shape[1])}.get(block, block)
+        tiles = [band.split(width, 1) for band in weight.split(height)]
+        scales = torch.tensor([[tile.abs().max() / 448 for tile in band] for band in tiles])
+        spread = torch.kron(scales, torch.ones(height, width))[: len(weight), : weight.shape[1]]
+        tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
+        plain[name] = (tensors[name].float() * spread).to(plain[name].dtype)
+        suffix = "_scale_inv" if method == "fp8" and block != "tensor" else "_scale"
+        tensors[name + suffix] = scales.reshape(()) if block == "tensor" else scales
+        if block == "tensor":
+            tensors[name.replace(".weight", ".input_scale")] = torch.tensor(0.1)
+    shape = None if isinstance(block, str) else block
+    numbers = {"num_bits": 8, "type": "float", "block_structure": shape}
+    groups = {"group_0": {"weights": numbers | {"strategy": "block" if shape else block}}}
+    config = {"weight_block_size": shape} if method == "fp8" else {"config_groups": groups}
+    edit_json(packed / "config.json", quantization_config=config | {"quant_method": method})
+    save_file(tensors, packed / "model.safetensors")
+    save_file(plain, undone / "model.safetensors")
+    return packed, undone
 
 
 def byte_tokenizer():

@@ -6,7 +6,7 @@ import torch
 from tasuki.kernels import reference
 from tasuki.kernels.cuda.attention import describe_gpu
 from tasuki.kernels.cuda.choice import own_kernels
-from tasuki.kernels.tensors.kernels import TensorKernels
+from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 
@@ -20,9 +20,11 @@ KERNELS = own_kernels(GPU)
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
 
 
-def triton_kernels(shape, dtype=torch.float32, graphs=False):
+def triton_kernels(shape, dtype=torch.float32, graphs=False, **formats):
     stream = CudaStream(DEVICE) if HAS_GPU else PlainStream(DEVICE)
-    return TensorKernels(shape, dtype, 16, Operations("triton", True, **KERNELS), stream, graphs)
+    return TensorKernels(
+        shape, Formats(dtype, **formats), 16, Operations("triton", True, **KERNELS), stream, graphs
+    )
 
 
 def padded_kernels(shape, graphs):
@@ -30,4 +32,4 @@ def padded_kernels(shape, graphs):
     if HAS_GPU:
         return triton_kernels(shape, graphs=graphs)
     stream = PlainStream(DEVICE)
-    return TensorKernels(shape, torch.float32, 16, reference.OPERATIONS, stream, graphs)
+    return TensorKernels(shape, Formats(torch.float32), 16, reference.OPERATIONS, stream, graphs)

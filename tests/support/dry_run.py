@@ -20,14 +20,14 @@ from tasuki.engine.runner import Runner
 from tasuki.kernels.cuda.attention import Gpu
 from tasuki.kernels.cuda.choice import own_kernels
 from tasuki.kernels.interface import Capacity
-from tasuki.kernels.tensors.kernels import TensorKernels
+from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import PlainStream
 from tasuki.model.checkpoint import RandomWeights
 from tasuki.model.spec import read_spec
 from tasuki.model.weights import attention_shape, load_decoder
 from tasuki.request import Request, Sampling
-from tasuki.scheduling.sequence import Sequence
+from tasuki.scheduling.sequence import Chunk, Sequence
 
 META = torch.device("meta")
 LLAMA_8B = json.loads((Path(__file__).parents[2] / "benchmarks/llama-8b/config.json").read_text())
@@ -38,7 +38,9 @@ MODELS = {
     | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 896},
     "wide heads, float32": LLAMA_8B | {"head_dim": 256, "torch_dtype": "float32"},
 }
+FP8, INT8 = {"cache": torch.float8_e4m3fn, "quantizes": True}, {"cache": torch.int8}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+TYPES |= {torch.float8_e4m3fn: "fp8e4nv", torch.int8: "i8"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
 
 
@@ -54,8 +56,8 @@ def recorded_launches():
         yield launches
 
 
-def launch_steps(config, gpu):
-    """Prompts, streams, both at once, tokens not yet read, penalties, logprobs, and no token."""
+def launch_steps(config, gpu, **formats):
+    """Prompts, streams, both at once, tokens not yet read, penalties, logprobs, and guesses."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
@@ -63,7 +65,12 @@ def launch_steps(config, gpu):
         weights = RandomWeights(folder, spec, META)
     operations = Operations("", True, **own_kernels(gpu))
     kernels = TensorKernels(
-        attention_shape(spec), weights.dtype, 128, operations, PlainStream(META), True
+        attention_shape(spec),
+        Formats(weights.dtype, **formats),
+        128,
+        operations,
+        PlainStream(META),
+        True,
     )
     pages = torch.empty(600, kernels.page_bytes, dtype=torch.uint8, device=META)
     capacity = Capacity(4096, 256, 8192, spec.vocab_size)
@@ -83,7 +90,8 @@ def launch_steps(config, gpu):
     for s in streams:
         s.tokens.append(1)
         s.awaited -= 1
-    return runner.launch(tuple(s.plan_to(s.length) for s in streams))
+    plan, at = tuple(s.plan_to(s.length) for s in streams), streams[0].planned
+    return runner.launch((*plan, Chunk(streams[0], at, at + 1, True, guessed=(7,))))
 
 
 def specialisation(kernel, arguments, named):
@@ -107,6 +115,7 @@ def compile_all(architecture, shared_memory):
     with recorded_launches() as launches:
         for config in MODELS.values():
             launch_steps(config, Gpu(108, shared_memory))
+        launch_steps(LLAMA_8B, Gpu(108, shared_memory), **(FP8 if architecture >= 89 else INT8))
     distinct = {repr((each[0].__name__, specialisation(*each))): each for each in launches}
     for launch in distinct.values():
         signature, constants, aligned, options = specialisation(*launch)

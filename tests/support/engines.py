@@ -12,7 +12,7 @@ from tasuki import host
 from tasuki.engine.runner import make_batch
 from tasuki.kernels import reference
 from tasuki.kernels.interface import Capacity
-from tasuki.kernels.tensors.kernels import TensorKernels
+from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.stream import PlainStream
 from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
@@ -41,18 +41,20 @@ GREEDY = Sampling(temperature=0)
 ROLES = {Role.PREFILL: add_prefill_service, Role.DECODE: add_decode_service}
 
 
-def reference_kernels(shape, dtype=torch.float32):
+def reference_kernels(shape, dtype=torch.float32, **formats):
     stream = PlainStream(torch.device("cpu"))
-    return TensorKernels(shape, dtype, 16, reference.OPERATIONS, stream, graphs=False)
+    return TensorKernels(
+        shape, Formats(dtype, **formats), 16, reference.OPERATIONS, stream, graphs=False
+    )
 
 
-def cpu_kernels(shape, board=None):
+def cpu_kernels(shape, board=None, **narrow):
     # Not at the top: the GPU tests must run on a machine without numba.
     from tasuki.kernels.cpu.cores import CoreBoard
     from tasuki.kernels.cpu.kernels import CpuKernels
 
     board = board or CoreBoard(host.anonymous_file("test"), Role.DECODE, cores=2)
-    return CpuKernels(shape, board, weights_id=os.urandom(16))
+    return CpuKernels(shape, board, weights_id=os.urandom(16), **narrow)
 
 
 class BareModel:

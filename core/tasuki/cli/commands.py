@@ -15,7 +15,7 @@ from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
 from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
 from tasuki.launcher.placement import Wishes, count_gpus
-from tasuki.launcher.preflight import prepare_model
+from tasuki.launcher.preflight import prepare_draft, prepare_model
 from tasuki.launcher.serve import Deployment, launch, launch_gateways
 from tasuki.settings import (
     ClusterOptions,
@@ -90,7 +90,7 @@ def _worker_command(role: Role) -> Callable[..., None]:
             folder=str(folder),
             host=HostShare(1, host.available_memory()),
             placement=Placement(device),
-            options=engine,
+            options=prepare_draft(engine, folder) if role is Role.DECODE else engine,
             cluster=cluster,
             endpoint=post.endpoint,
         )

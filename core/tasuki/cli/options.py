@@ -18,6 +18,7 @@ from tasuki.launcher.gateways import Front
 from tasuki.launcher.placement import Wishes
 from tasuki.settings import (
     ClusterOptions,
+    EightBit,
     Endpoint,
     EngineOptions,
     GatewayOptions,
@@ -161,6 +162,15 @@ def engine(
     random_weights: Annotated[
         bool, _workers("For measuring speed: only config.json is needed.", "--random-weights")
     ] = False,
+    quantize: Annotated[
+        EightBit | None, _workers("8-bit weights: `int8` on a CPU, or `fp8` on a GPU.")
+    ] = None,
+    kv_dtype: Annotated[
+        EightBit | None, _workers("An 8-bit KV cache. `fp8` is only for a GPU.")
+    ] = None,
+    speculate: Annotated[
+        str, _workers("Where guesses come from.", metavar="ngram|off|DRAFT_MODEL")
+    ] = EngineOptions.speculate,
     block_size: Annotated[
         int | None, _workers("Tokens in a KV page.", show_default="16, or 128 on a GPU")
     ] = None,
@@ -200,6 +210,9 @@ def engine(
         kernels=kernels,
         enforce_eager=enforce_eager,
         random_weights=random_weights,
+        quantize=quantize,
+        kv_dtype=kv_dtype,
+        speculate=speculate,
         block_size=block_size,
         max_model_len=max_model_len,
         kv_cache_size=cache_bytes,

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -48,7 +49,7 @@ class Examination:
     def model(self) -> Iterator[Finding]:
         def check() -> list[Finding]:
             found: ModelFound = self._probe.ask("model.examine", self._setup, ModelFound)
-            self._folder = found.folder
+            self._folder, self._setup = found.folder, replace(self._setup, engine=found.engine)
             return found.findings
 
         return _contained("model", check)

@@ -37,6 +37,7 @@ class Setup:
 @dataclass(frozen=True)
 class ModelFound:
     folder: str
+    engine: EngineOptions  # with any draft's folder
     findings: list[Finding]
 
 

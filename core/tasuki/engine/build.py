@@ -1,42 +1,32 @@
 """From a model's folder and the operator's options to an engine that is warm and ready."""
 
 import time
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from tasuki.engine import devices
+from tasuki.engine.blueprint import Blueprint, Chosen
+from tasuki.engine.drafting import Drafter, DraftLimits
 from tasuki.engine.loop import Engine
 from tasuki.engine.runner import Runner
 from tasuki.errors import StartupError
-from tasuki.kernels.interface import Capacity, Kernels
+from tasuki.kernels.interface import Kernels
 from tasuki.kernels.pages import PageMemory
-from tasuki.model.checkpoint import Checkpoint, RandomWeights, Weights
 from tasuki.model.decoder import Decoder
-from tasuki.model.memory import CachePlan, gpu_allowance, host_allowance, plan_cache
-from tasuki.model.spec import ModelSpec, read_spec
-from tasuki.model.weights import load_decoder, stored_matrices
+from tasuki.model.memory import CachePlan
+from tasuki.model.spec import ModelSpec
+from tasuki.model.weights import load_decoder
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.guessing import Guesser, Guessing
+from tasuki.scheduling.lookup import LARGEST_VOCABULARY, Lookup
 from tasuki.scheduling.names import cache_identity
 from tasuki.scheduling.pace import Pace, added_time
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sequence import Sequence
 from tasuki.scheduling.steps import Limits
-from tasuki.settings import KernelChoice, Loan, Role, WorkerSettings
-
-
-class StepSizes(NamedTuple):
-    sequences: int
-    prompt_tokens: int
-    smallest_chunk: int
-
-
-# A step has enough prompt tokens to use the hardware fully, and no more, so that others can cut in.
-HOST_STEPS = StepSizes(sequences=64, prompt_tokens=256, smallest_chunk=16)
-GPU_STEPS = StepSizes(sequences=256, prompt_tokens=4096, smallest_chunk=256)
+from tasuki.settings import Loan, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -51,70 +41,55 @@ class LoadedEngine:
 
 def build_engine(settings: WorkerSettings, boot_id: str) -> LoadedEngine:
     try:
-        return _build(settings, boot_id)
+        return _build(Blueprint(settings), boot_id)
     except torch.OutOfMemoryError:
         raise StartupError(f"too little memory is free on {settings.placement.device}") from None
 
 
-def _build(settings: WorkerSettings, boot_id: str) -> LoadedEngine:
-    folder, options = Path(settings.folder), settings.options
-    spec, device = read_spec(folder), devices.open_device(settings.placement.device)
-    weights = (
-        RandomWeights(folder, spec, device) if options.random_weights else Checkpoint(folder, spec)
-    )
-    kernels = devices.choose_kernels(settings, device, spec, weights.dtype, weights.identity)
-    usual = GPU_STEPS if device.type == "cuda" else HOST_STEPS
-    sequences = options.max_num_seqs or usual.sequences
-    prompt_tokens = options.max_num_batched_tokens or usual.prompt_tokens
-    capacity = Capacity(prompt_tokens + sequences, sequences, 0, spec.vocab_size)
-    decoder, plan = _load(settings, spec, weights, kernels, capacity)
-    limits = Limits(plan.context, spec.vocab_size, sequences, prompt_tokens, usual.smallest_chunk)
+def _build(blueprint: Blueprint, boot_id: str) -> LoadedEngine:
+    model, steps, kernels = blueprint.model, blueprint.steps, blueprint.model.kernels
+    decoders, plan = _load(blueprint)
+    limits = Limits(plan.context, model.spec.vocab_size, *steps[:3])
 
-    memory = PageMemory.allocate(plan.pages, kernels.page_bytes, device, boot_id)
-    # A sequence's table may have one page more than its context, for the token to come.
-    capacity = replace(capacity, context=plan.context + kernels.page_size)
-    runner = Runner(kernels.bind(decoder.forward, memory.pages, capacity), kernels.page_size)
-    identity = cache_identity(weights.identity, kernels.page_format)
+    def start(chosen: Chosen, decoder: Decoder, owner: str) -> tuple[PageMemory, Runner, Pace]:
+        memory = PageMemory.allocate(plan.pages, chosen.kernels.page_bytes, kernels.device, owner)
+        capacity = blueprint.capacity(chosen, plan.context)
+        bound = chosen.kernels.bind(decoder.forward, memory.pages, capacity)
+        runner = Runner(bound, kernels.page_size)
+        return memory, runner, _warm_up(runner, chosen.spec, kernels.page_size, limits)
+
+    memory, runner, pace = start(model, decoders[0], boot_id)
+    identity = cache_identity(model.identity, kernels.page_format)
     cache = KvCache(plan.pages, kernels.page_size, identity)
-    engine = Engine(Scheduler(cache, limits, _warm_up(runner, spec, cache, limits)), runner)
-    loan = devices.lend_weights(settings, kernels, weights.identity)
+    guesser: Guesser | None = Lookup() if limits.vocabulary <= LARGEST_VOCABULARY else None
+    if draft := blueprint.draft:
+        _, drafts_runner, drafts_pace = start(draft, decoders[1], f"draft-of-{boot_id}")
+        vocabulary = min(limits.vocabulary, draft.spec.vocab_size)
+        catching_up = min(4 * steps.smallest_chunk, steps.prompt_tokens)
+        drafts_limits = DraftLimits(kernels.page_size, vocabulary, catching_up)
+        guesser = Drafter(drafts_runner, drafts_limits, drafts_pace.step_s)
+    guessing = None
+    if guesser and steps.guesses:
+        guessing = Guessing(guesser, steps.guesses, limits.context, cache, pace)
+    engine = Engine(Scheduler(cache, limits, pace, guessing), runner)
+    loan = devices.lend_weights(blueprint.settings, kernels, model.identity)
     return LoadedEngine(engine, kernels, memory, limits, identity, loan)
 
 
-def _load(
-    settings: WorkerSettings,
-    spec: ModelSpec,
-    weights: Weights,
-    kernels: Kernels,
-    capacity: Capacity,
-) -> tuple[Decoder, CachePlan]:
+def _load(blueprint: Blueprint) -> tuple[list[Decoder], CachePlan]:
     """A GPU says when the weights do not fit, and what is left. The host would only kill us."""
-    host, options, decoder = settings.host, settings.options, None
-    if kernels.device.type == "cuda":
-        decoder = load_decoder(spec, weights, kernels)
-        working = devices.gpu_working_memory(spec, capacity, weights.dtype)
-        allowance = gpu_allowance(
-            devices.free_gpu_memory(kernels.device), working, settings.placement
-        )
-    else:
-        size = sum(map(kernels.placed_bytes, stored_matrices(spec, weights).values()))
-        shared = kernels.device.type == "cpu" and options.kernels is KernelChoice.AUTO
-        allowance = host_allowance(
-            host.memory, size * (1 if shared else host.workers), host.workers
-        )
-    context = options.max_model_len or spec.context_length
-    if settings.role is Role.PREFILL:  # a prompt that is too long for it is computed by decode
-        options = replace(options, max_model_len=None)
-    plan = plan_cache(options, context, allowance, kernels.page_bytes, kernels.page_size)
-    return decoder or load_decoder(spec, weights, kernels), plan
+    device, placement = blueprint.device, blueprint.settings.placement
+    plan = None if device.type == "cuda" else blueprint.plan_on_host()
+    decoders = [load_decoder(each.spec, each.weights, each.kernels) for each in blueprint.models]
+    return decoders, plan or blueprint.plan_on_gpu(devices.free_gpu_memory(device), placement)
 
 
-def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) -> Pace:
+def _warm_up(runner: Runner, spec: ModelSpec, page_size: int, limits: Limits) -> Pace:
     """Touches all the code and weights, and takes the first measure of the pace."""
 
     def time_step(tokens: int) -> float:
         sequence = Sequence("", Request("", (0,) * tokens, 1), 0, [])
-        sequence.pages = list(range(cache.pages_for(tokens)))
+        sequence.pages = list(range(-(-tokens // page_size)))
         began = time.monotonic()
         runner.launch((sequence.plan_to(tokens),)).sampled.read()
         return time.monotonic() - began

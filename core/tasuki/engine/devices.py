@@ -1,6 +1,7 @@
 """The kernels for a worker's device, and how much of its memory the KV cache may have."""
 
 import os
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
@@ -12,17 +13,19 @@ from tasuki.errors import StartupError
 from tasuki.kernels import reference
 from tasuki.kernels.cuda import ipc
 from tasuki.kernels.interface import Capacity, Kernels
-from tasuki.kernels.tensors.kernels import TensorKernels
+from tasuki.kernels.tensors.eight_bit import FP8
+from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 from tasuki.model.spec import ModelSpec
 from tasuki.model.weights import attention_shape
-from tasuki.settings import KernelChoice, Loan, Role, WorkerSettings
+from tasuki.settings import EightBit, KernelChoice, Loan, Role, WorkerSettings
 
 log = structlog.get_logger()
 
 HOST_PAGE_SIZE = 16
 GPU_PAGE_SIZE = 128  # lets flash-attn 3 and 4 load a page with one bulk copy
+FIRST_WITH_FP8 = 8, 9  # Ada
 GPU_OVERHEAD = 3 << 29  # a worker's CUDA context, cuBLAS's workspaces and the graphs
 
 
@@ -43,52 +46,89 @@ def open_device(name: str) -> torch.device:
     return probe.device
 
 
-def choose_kernels(
-    settings: WorkerSettings,
-    device: torch.device,
-    spec: ModelSpec,
-    dtype: torch.dtype,
-    weights_id: bytes,
-) -> Kernels:
+@dataclass(frozen=True)
+class Wanted:
+    """What a set of kernels is for."""
+
+    settings: WorkerSettings
+    device: torch.device
+    spec: ModelSpec
+    dtype: torch.dtype
+    weights_id: bytes
+    beside: Kernels | None = None  # for a draft: the model's own, whose page size and cores it has
+
+
+def choose_kernels(wanted: Wanted) -> Kernels:
     """Each compiler is imported only by a worker that needs it."""
-    options, shape = settings.options, attention_shape(spec)
+    settings, device, options = wanted.settings, wanted.device, wanted.settings.options
     on_host, on_gpu = device.type == "cpu", device.type == "cuda"
-    torch.set_num_threads(max(1, host.usable_cores() // settings.host.workers))
     if on_host and options.kernels is KernelChoice.AUTO:
-        from tasuki.kernels.cpu.cores import CoreBoard
-        from tasuki.kernels.cpu.kernels import CpuKernels
-
-        if options.block_size not in (None, CpuKernels.page_size):
-            raise StartupError(f"the CPU kernels need --block-size {CpuKernels.page_size}")
-        torch.set_num_threads(1)  # the cores belong to our own threads
-        return CpuKernels(shape, CoreBoard.of_this_host(settings.role), weights_id)
-
-    stream = CudaStream(device) if on_gpu else PlainStream(device)
-    dtype = torch.float32 if on_host else dtype
-    operations, page_size = reference.OPERATIONS, options.block_size or HOST_PAGE_SIZE
+        return _cpu_kernels(wanted)
+    torch.set_num_threads(max(1, host.usable_cores() // settings.host.workers))
+    formats, shape = _formats(wanted), attention_shape(wanted.spec)
+    page_size = wanted.beside.page_size if wanted.beside else options.block_size
     if options.kernels is KernelChoice.TRITON or (on_gpu and options.kernels is KernelChoice.AUTO):
-        operations, page_size = _gpu_operations(settings, device, spec, dtype)
+        operations, page_size = _gpu_operations(wanted, formats, page_size)
+    else:
+        operations, page_size = reference.OPERATIONS, page_size or HOST_PAGE_SIZE
+    stream = CudaStream(device) if on_gpu else PlainStream(device)
     graphs = operations.capturable and settings.role is Role.DECODE and not options.enforce_eager
-    borrow = partial(_borrow, settings.placement.loan, device, weights_id)
-    return TensorKernels(shape, dtype, page_size, operations, stream, graphs, borrow)
+    loan = None if wanted.beside else settings.placement.loan
+    borrow = partial(_borrow, loan, device, wanted.weights_id)
+    return TensorKernels(shape, formats, page_size, operations, stream, graphs, borrow)
+
+
+def _cpu_kernels(wanted: Wanted) -> Kernels:
+    from tasuki.kernels.cpu.cores import CoreBoard
+    from tasuki.kernels.cpu.kernels import CpuKernels
+
+    options, beside = wanted.settings.options, wanted.beside
+    if options.block_size not in (None, CpuKernels.page_size):
+        raise StartupError(f"the CPU kernels need --block-size {CpuKernels.page_size}")
+    for option, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
+        if value is EightBit.FP8:
+            raise StartupError(f"{option} fp8 is for GPUs: on a CPU, use {option} int8")
+    torch.set_num_threads(1)  # the cores belong to our own threads
+    role = wanted.settings.role
+    board = beside.board if isinstance(beside, CpuKernels) else CoreBoard.of_this_host(role)
+    narrow = bool(options.quantize), bool(options.kv_dtype)
+    return CpuKernels(attention_shape(wanted.spec), board, wanted.weights_id, *narrow)
+
+
+def _formats(wanted: Wanted) -> Formats:
+    options, device = wanted.settings.options, wanted.device
+    on_gpu = device.type == "cuda"
+    has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8
+    if options.quantize is EightBit.INT8:
+        raise StartupError("--quantize int8 is for the default CPU kernels: on a GPU, use fp8")
+    if on_gpu and not has_fp8 and EightBit.FP8 in (options.quantize, options.kv_dtype):
+        raise StartupError(f"{device} has no fp8: leave out --quantize, and use --kv-dtype int8")
+    return Formats(
+        dtype=torch.float32 if device.type == "cpu" else wanted.dtype,
+        cache={EightBit.INT8: torch.int8, EightBit.FP8: FP8, None: None}[options.kv_dtype],
+        quantizes=bool(options.quantize),
+        keeps_fp8=has_fp8 and wanted.spec.fp8_block == (0, 0),
+    )
 
 
 def _gpu_operations(
-    settings: WorkerSettings, device: torch.device, spec: ModelSpec, dtype: torch.dtype
+    wanted: Wanted, formats: Formats, page_size: int | None
 ) -> tuple[Operations, int]:
+    spec, device = wanted.spec, wanted.device
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs an NVIDIA GPU")
     try:
         from tasuki.kernels.cuda import attention, choice, flash, trials
     except ImportError as error:
         raise StartupError(f"Triton cannot be loaded ({error}): try --kernels reference") from None
-    options = settings.options
-    flashes = list(flash.installed()) if options.kernels is KernelChoice.AUTO else []
-    page_size = options.block_size or (flashes[0].page_size if flashes else GPU_PAGE_SIZE)
+    # flash-attn has no place for a scale for each token.
+    with_flash = wanted.settings.options.kernels is KernelChoice.AUTO and not formats.cache
+    flashes = list(flash.installed()) if with_flash else []
+    page_size = page_size or (flashes[0].page_size if flashes else GPU_PAGE_SIZE)
     widths = trials.Widths(
         spec.hidden_size, spec.intermediate_size, spec.vocab_size, spec.head_norms
     )
-    checks = trials.Trials(attention_shape(spec), widths, page_size, dtype, device)
+    checks = trials.Trials(attention_shape(spec), widths, page_size, formats, device)
     return choice.choose_operations(attention.describe_gpu(device), flashes, checks), page_size
 
 
@@ -122,10 +162,10 @@ def free_gpu_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def gpu_working_memory(spec: ModelSpec, capacity: Capacity, dtype: torch.dtype) -> int:
-    """What one worker needs beside weights and pages."""
+def step_memory(spec: ModelSpec, capacity: Capacity, dtype: torch.dtype) -> int:
+    """What one model needs on a GPU, beside weights and pages."""
     heads = spec.num_attention_heads + spec.num_key_value_heads
     row = 3 * spec.intermediate_size + 6 * spec.hidden_size + 2 * heads * spec.head_dim
     activations = 2 * capacity.tokens * row * dtype.itemsize  # twice, for the allocator's gaps
     logits = 4 * capacity.sequences * spec.vocab_size * 4  # the buffer, and up to three in passing
-    return GPU_OVERHEAD + activations + logits
+    return activations + logits

@@ -52,8 +52,8 @@ class Engine:
 
         A step is launched before the one before it is read, so a device never waits for the host.
         """
-        now = time.monotonic()
-        plan = self._scheduler.plan(now)
+        plan = self._scheduler.plan(time.monotonic())
+        now = time.monotonic()  # a draft model's time is not the step's
         self._publish(outbox)
         running, self._running = self._running, None
         step = Step(plan, self._runner.launch(plan), now) if plan else None

@@ -1,5 +1,6 @@
 """Launches plans on a model."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -50,9 +51,9 @@ class Runner:
         self, logits: Tensor, sampling: list[Chunk], carried: dict[Sequence, int]
     ) -> None:
         histories = [
-            History(row, s.request.sampling, s.tokens, s.request.asked, carried.get(s))
-            for row, s in enumerate(chunk.sequence for chunk in sampling)
-            if s.request.sampling.penalised
+            History(row, s.request.sampling, _tokens_before(c), s.request.asked, carried.get(s))
+            for row, c in enumerate(sampling)
+            if (s := c.sequence).request.sampling.penalised
         ]
         if histories:
             penalise(logits, histories, self._sampled.tokens if self._sampled else None)
@@ -72,7 +73,9 @@ class Runner:
                 if sequence in carried and self._sampled and not previous:
                     previous = self._sampled.read()
                 latest = previous[carried[sequence]] if sequence in carried else None
-                allowed[row] = sequence.guide.allowed(sequence.tokens, request.asked, latest)
+                allowed[row] = sequence.guide.allowed(
+                    sequence.tokens, request.asked, latest, chunk.guessed
+                )
         if biases:
             add_biases(logits, biases)
         if allowed:
@@ -80,7 +83,13 @@ class Runner:
 
 
 def _is_carried(chunk: Chunk) -> bool:
-    return chunk.end > len(chunk.sequence.tokens)
+    return chunk.end > len(chunk.sequence.tokens) and not chunk.guessed
+
+
+def _tokens_before(chunk: Chunk) -> "array[int]":
+    """But for one that is carried."""
+    tokens = chunk.sequence.tokens
+    return tokens + array(tokens.typecode, chunk.guessed) if chunk.guessed else tokens
 
 
 def _scores_wanted(plan: Plan, sampling: list[Chunk]) -> list[Wanted]:
@@ -101,8 +110,8 @@ def make_batch(plan: Plan, page_size: int, carried: dict[Sequence, int]) -> Batc
     for row, chunk in enumerate(plan):
         pages, span = chunk.sequence.pages, range(chunk.start, chunk.end)
         page_table[row, : len(pages)] = pages
-        tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-        if chunk.sequence in carried:
+        tokens += chunk.guessed[-1:] or chunk.sequence.tokens[chunk.start : chunk.end]
+        if chunk.sequence in carried and not chunk.guessed:
             carried_rows.append(len(tokens))
             tokens.append(0)
         positions += span

@@ -56,6 +56,9 @@ class StoredMatrix:
     inputs: int
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    of_vocabulary: bool = False  # it is the embedding, or the head
+    # [outputs, 1], if it was stored in FP8 and each row has one scale.
+    read_scales: Callable[[], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Linear:
     outputs: int
     inputs: int
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [1, outputs] float32, of FP8 weights
 
 
 @dataclass(frozen=True)
@@ -177,7 +181,7 @@ class Kernels(Protocol):
 
     def placed_bytes(self, matrix: StoredMatrix) -> int: ...
 
-    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]: ...
+    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Linear]: ...
 
     def place_vector(self, vector: Tensor) -> Tensor: ...
 

@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from tasuki.kernels import noise
 from tasuki.kernels.interface import NOT_FINITE, Norm
-from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Pages, Spans
+from tasuki.kernels.tensors.eight_bit import quantize
+from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Spans
+from tasuki.kernels.tensors.paging import Pages
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -26,9 +28,12 @@ def rotate_store(
         queries, keys = _rms_norm(queries, head_norms[0]), _rms_norm(keys, head_norms[1])
     real = slots != NO_SLOT
     places = slots[real] // page_size, slots[real] % page_size
-    pages.keys[places] = _rotate(keys, rotation)[real]
     # flash-attn multiplies the unused rows of a page by 0, so none may be left NaN for later.
-    pages.values[places] = values[real].nan_to_num(0, 0, 0)
+    for kind, new in enumerate((_rotate(keys, rotation)[real], values[real].nan_to_num(0, 0, 0))):
+        if pages.scales is not None:
+            new, scales = quantize(new, pages.keys.dtype)
+            pages.scales[:, kind][places] = scales[..., 0]
+        (pages.keys, pages.values)[kind][places] = new
     return _rotate(queries, rotation)
 
 
@@ -39,7 +44,7 @@ def attend(queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
         rows, spans.lengths.tolist(), spans.page_table, strict=True
     ):
         used = table[: -(-length // pages.keys.shape[1])]
-        keys, values = (each[used].flatten(0, 1)[:length] for each in pages)
+        keys, values = read_pages(pages, used).flatten(1, 2)[:, :length].to(queries.dtype)
         positions = torch.arange(length, device=queries.device)
         visible = positions <= positions[start - end :, None]
         query, key, value = (x.transpose(0, 1)[None] for x in (queries[start:end], keys, values))
@@ -48,6 +53,14 @@ def attend(queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
         )
         attended.append(mixed[0].transpose(0, 1))
     return torch.cat(attended)
+
+
+def read_pages(pages: Pages, numbers: Tensor) -> Tensor:
+    """Their keys, and their values: [2, pages, page size, kv heads, head dim] float32."""
+    cells = torch.stack((pages.keys[numbers].float(), pages.values[numbers].float()))
+    return (
+        cells if pages.scales is None else cells * pages.scales[numbers].transpose(0, 1)[..., None]
+    )
 
 
 def gate(gate_up: Tensor) -> Tensor:
@@ -69,6 +82,7 @@ OPERATIONS = Operations(
     attend_prompts=attend,
     attend_streams=attend,
     gate=gate,
+    quantize=quantize,
     sample=sample,
 )
 

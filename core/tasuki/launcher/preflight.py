@@ -1,6 +1,7 @@
 """Gets a model's files, having checked all that can be checked before its weights are fetched."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import structlog
 
 from tasuki import host
 from tasuki.errors import StartupError
-from tasuki.model.files import fetch_model
+from tasuki.model.files import TOKENIZER, fetch_model, read_json
 from tasuki.model.memory import host_allowance
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
@@ -20,6 +21,27 @@ log = structlog.get_logger()
 def prepare_model(model: str, options: EngineOptions, workers: Sequence[Placement]) -> Path:
     log.info("loading", model=model)
     return fetch_model(model, partial(_check, options, workers), weights=not options.random_weights)
+
+
+def prepare_draft(options: EngineOptions, model: Path, weights: bool = True) -> EngineOptions:
+    """With the draft's folder in place of its name."""
+    if not options.draft:
+        return options
+    check = partial(_check_draft, options, model)
+    try:
+        folder = fetch_model(options.draft, check, weights and not options.random_weights)
+    except StartupError as error:
+        raise StartupError(f"--speculate is `ngram`, `off` or a draft model: {error}") from None
+    return replace(options, speculate=str(folder.absolute()))
+
+
+def _check_draft(options: EngineOptions, model: Path, draft: Path) -> None:
+    """With other tokens it would do no harm, but no good either."""
+    read_spec(draft)
+    files = (read_json(x / TOKENIZER, optional=options.random_weights) for x in (model, draft))
+    ours, theirs = (each.get("model", {}).get("vocab") for each in files)
+    if ours != theirs:
+        raise StartupError(f"{options.draft} has another vocabulary than the model's")
 
 
 def check_context(options: EngineOptions, spec: ModelSpec) -> None:
@@ -34,6 +56,6 @@ def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -
     spec = read_spec(folder)
     check_context(options, spec)
     if all(placement.device == "cpu" for placement in workers):
-        # At 16 bits a weight, the least that they can take.
-        host_allowance(host.available_memory(), 2 * spec.parameters, len(workers))
+        least = spec.parameters * (1 if options.quantize else 2)
+        host_allowance(host.available_memory(), least, len(workers))
     read_text_files(folder, tokenizer_needed=not options.random_weights)

@@ -13,8 +13,8 @@ from tasuki import addresses, host
 from tasuki.child import until_stopped
 from tasuki.errors import StartupError, first_cause
 from tasuki.launcher.gateways import Front, Ports
-from tasuki.launcher.placement import Wishes, count_gpus, place_workers
-from tasuki.launcher.preflight import prepare_model
+from tasuki.launcher.placement import Wishes, choose_workers
+from tasuki.launcher.preflight import prepare_draft, prepare_model
 from tasuki.launcher.private_redis import PrivateRedis
 from tasuki.launcher.summary import print_summary
 from tasuki.launcher.supervisor import Supervised
@@ -25,7 +25,6 @@ from tasuki.settings import (
     Placement,
     Registration,
     Role,
-    Split,
     TransportChoice,
     WorkerSettings,
 )
@@ -45,12 +44,11 @@ class Deployment:
 
 
 def launch(deployment: Deployment) -> None:
-    wishes, options = deployment.wishes, deployment.engine
-    if options.split is Split.ALWAYS and wishes.prefill == 0:
-        raise StartupError("--split always needs a prefill worker, but --prefill is 0")
+    options = deployment.engine
+    workers = choose_workers(deployment.wishes, options)
     ports = Ports.open(deployment.front, deployment.cluster)
-    workers = place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
     folder = prepare_model(deployment.model, options, [where for _, where in workers])
+    deployment = replace(deployment, engine=prepare_draft(options, folder))
     asyncio.run(Launcher(deployment, workers, folder, ports).run())
 
 

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tasuki.errors import StartupError
+from tasuki.kernels.tensors.eight_bit import quantize
+from tasuki.model import fp8
 from tasuki.model.files import weight_files, weight_map, weights_identity
 from tasuki.model.spec import ModelSpec, read_config
 
@@ -23,8 +25,15 @@ RANDOM_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix begin alik
 @dataclass(frozen=True)
 class _Entry:
     file: Path
+    name: str
     shape: tuple[int, ...]
     dtype: str
+
+    def read(self) -> Tensor:
+        # Opening the file each time lets its pages go as soon as they have been copied.
+        with safe_open(self.file, "pt") as file:
+            tensor: Tensor = file.get_tensor(self.name)
+        return tensor
 
 
 class Weights(Protocol):
@@ -40,12 +49,25 @@ class Weights(Protocol):
     @property
     def tensors(self) -> Mapping[str, tuple[tuple[int, ...], torch.dtype]]: ...
 
+    @property
+    def scaled_by_row(self) -> Set[str]:
+        """Matrices that were stored in FP8, with one scale all along each row."""
+
     def read(self, name: str) -> Tensor: ...
+
+    def read_scales(self, name: str) -> Tensor:
+        """Of an FP8 matrix: float32, with a row for each of its own."""
 
 
 class Checkpoint:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._entries = _list_tensors(folder)
+        self._scales = _take_scales(self._entries, spec.fp8_block) if spec.fp8_block else {}
+        self.scaled_by_row = {
+            name
+            for name, (_, tile) in self._scales.items()
+            if tile[1] >= self._entries[name].shape[1]
+        }
         expected = spec.tensor_shapes()
         spare_head = spec.tie_word_embeddings and HEAD in self._entries
         if spare_head:
@@ -59,10 +81,17 @@ class Checkpoint:
         self.identity = weights_identity(folder, weight_files(folder))
 
     def read(self, name: str) -> Tensor:
-        # Opening the file each time lets its pages go as soon as they have been copied.
-        with safe_open(self._entries[name].file, "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        """An FP8 matrix is given the type of the others."""
+        entry = self._entries[name]
+        if name not in self._scales:
+            return entry.read()
+        scales = self.read_scales(name).repeat_interleave(self._scales[name][1][1], 1)
+        return entry.read().float().mul_(scales[:, : entry.shape[1]]).to(DTYPES[entry.dtype])
+
+    def read_scales(self, name: str) -> Tensor:
+        (scales, (height, _)), rows = self._scales[name], self._entries[name].shape[0]
+        grid = scales.read().float().reshape(-(-rows // height), -1)
+        return grid.repeat_interleave(height, 0)[:rows]
 
 
 class RandomWeights:
@@ -74,6 +103,8 @@ class RandomWeights:
         self.dtype = {"float16": torch.float16, "float32": torch.float32}.get(named, torch.bfloat16)
         self.tensors = {name: (shape, self.dtype) for name, shape in spec.tensor_shapes().items()}
         self.identity = weights_identity(folder, [])
+        layers = (name for name in self.tensors if name.endswith("_proj.weight"))
+        self.scaled_by_row = set(layers if spec.fp8_block == (0, 0) else ())
         # Drawing billions of numbers would take minutes, so a few are repeated.
         numbers = torch.randn(RANDOM_PERIOD, generator=torch.Generator().manual_seed(0))
         self._numbers: Tensor = (numbers / spec.hidden_size**0.5).to(device, self.dtype)
@@ -83,6 +114,9 @@ class RandomWeights:
         size, start = math.prod(shape), zlib.crc32(name.encode()) % RANDOM_PERIOD
         values = self._numbers.repeat(2 + size // RANDOM_PERIOD)[start : start + size].view(shape)
         return values + 1 if name.endswith("norm.weight") else values
+
+    def read_scales(self, name: str) -> Tensor:
+        return quantize(self.read(name))[1]
 
 
 def _list_tensors(folder: Path) -> dict[str, _Entry]:
@@ -95,13 +129,33 @@ def _list_tensors(folder: Path) -> dict[str, _Entry]:
                 for name in file.keys():  # noqa: SIM118 - it is not iterable
                     if index is None or index.get(name) == path:
                         tensor = file.get_slice(name)
-                        entries[name] = _Entry(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                        shape = tuple(tensor.get_shape())
+                        entries[name] = _Entry(path, name, shape, tensor.get_dtype())
         except (SafetensorError, OSError) as error:
             raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
     # Older checkpoints saved RoPE's frequencies, which follow from the config.
     return {
         name: each for name, each in entries.items() if not name.endswith("rotary_emb.inv_freq")
     }
+
+
+def _take_scales(
+    entries: dict[str, _Entry], block: tuple[int, int]
+) -> dict[str, tuple[_Entry, tuple[int, int]]]:
+    """Each FP8 matrix's scales, and what each of those covers. `entries` is left as if the
+    checkpoint had no FP8."""
+    scales, plain = {}, entries[EMBEDDING].dtype if EMBEDDING in entries else "BF16"
+    for name, entry in list(entries.items()):
+        if name.endswith(fp8.UNUSED_SUFFIXES):
+            del entries[name]
+        elif entry.dtype == "F8_E4M3" and len(entry.shape) == 2:
+            named = (name + suffix for suffix in fp8.SCALE_SUFFIXES)
+            scale = entries.pop(next(filter(entries.__contains__, named), ""), None)
+            tile = scale and scale.dtype in DTYPES and fp8.tile_of(entry.shape, scale.shape, block)
+            if not (scale and tile):
+                raise StartupError(f"tensor {name} is FP8, but has no scales that fit it")
+            scales[name], entries[name] = (scale, tile), replace(entry, dtype=plain)
+    return scales
 
 
 def _account_for(entries: dict[str, _Entry], expected: dict[str, tuple[int, ...]]) -> None:

@@ -18,8 +18,8 @@ class BadGrammar(Exception):
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, fresh: LLMatcher) -> None:
+        self._fresh, self._matcher = fresh, fresh.deep_copy()
         self._read = 0
 
     @property
@@ -28,16 +28,25 @@ class Matcher:
         return reason and f"the grammar is too complex to follow: {reason}"
 
     def copy(self) -> "Matcher":
-        """Of one that has read nothing."""
-        return Matcher(self._matcher.deep_copy())
+        """At the start."""
+        return Matcher(self._fresh)
 
-    def allowed(self, tokens: Sequence[int], start: int, latest: int | None) -> bytes:
-        """A bit for each token. The answer is `tokens` from `start`, and then perhaps `latest`."""
-        unread = [*tokens[start + self._read :], *([] if latest is None else [latest])]
+    def allowed(
+        self, tokens: Sequence[int], start: int, latest: int | None, guessed: Sequence[int] = ()
+    ) -> bytes:
+        """A bit for each token. The answer is `tokens` from `start`, then perhaps `latest`, and
+        then, only for this call, `guessed`."""
+        unread = list(tokens[start + self._read :])
+        if latest is not None and start + self._read <= len(tokens):
+            unread.append(latest)
         self._read += len(unread)
-        self._matcher.consume_tokens(unread)
-        bits = self._matcher.compute_bitmask()
-        return bytes(len(bits)) if self._matcher.is_error() else bits
+        matcher = self._matcher
+        matcher.consume_tokens(unread)
+        taken = matcher.try_consume_tokens(list(guessed)) if guessed else 0
+        bits, failed = matcher.compute_bitmask(), matcher.is_error()
+        if guessed and (failed or not matcher.rollback(taken)):  # a guess must not fail the answer
+            self._matcher, self._read = self._fresh.deep_copy(), 0
+        return bytes(len(bits)) if failed else bits
 
 
 class Grammars:

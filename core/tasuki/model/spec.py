@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tasuki.errors import StartupError
+from tasuki.model import fp8
 from tasuki.model.files import CONFIG, read_json
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -69,6 +70,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     rope: Rope
     qkv_bias: bool
     head_norms: bool
+    fp8_block: tuple[int, int] | None  # of an FP8 checkpoint: what shares a scale, or (0, 0)
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
@@ -134,6 +136,7 @@ def read_spec(folder: Path) -> ModelSpec:
         config = family.defaults | config
         basics = msgspec.convert(config, _Basics)
         _refuse_unsupported(config)
+        quantization = config.get("quantization_config")
         derived = {
             "num_key_value_heads": basics.num_attention_heads,
             "head_dim": basics.hidden_size // basics.num_attention_heads,
@@ -142,6 +145,7 @@ def read_spec(folder: Path) -> ModelSpec:
             "rope": _rope(config, basics.max_position_embeddings),
             "qkv_bias": family.qkv_bias,
             "head_norms": family.head_norms,
+            "fp8_block": fp8.read_block(quantization) if quantization else None,
         }
         spec = msgspec.convert(derived | config | fixed, ModelSpec)
     except (msgspec.ValidationError, TypeError, AttributeError) as error:
@@ -178,9 +182,6 @@ def _family(config: dict[str, Any]) -> Family:
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed")
-        raise StartupError(f"{method} quantization is not supported: use 16-bit or 32-bit weights")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise StartupError(f"activation {activation} is not supported")
     if others := set(config.get("layer_types", ())) - {"full_attention"}:

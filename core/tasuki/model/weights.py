@@ -1,12 +1,14 @@
 """From a checkpoint's tensors to a decoder, with products of the same input merged."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from tasuki.kernels.interface import AttentionShape, Kernels, Linear, Norm, StoredMatrix
-from tasuki.model.checkpoint import HEAD, Weights
+from tasuki.model.checkpoint import EMBEDDING, HEAD, Weights
 from tasuki.model.decoder import Decoder, Layer
 from tasuki.model.rope import rotary
 from tasuki.model.spec import ModelSpec
@@ -34,15 +36,16 @@ def stored_matrices(spec: ModelSpec, weights: Weights) -> dict[str, StoredMatrix
 
 def load_decoder(spec: ModelSpec, weights: Weights, kernels: Kernels) -> Decoder:
     products = _products(spec, weights)
-    stored = stored_matrices(spec, weights)
-    placed = kernels.place_matrices(stored)
+    placed = kernels.place_matrices(stored_matrices(spec, weights))
 
     def linear(product: str) -> Linear:
         biases = [f"{module}.bias" for module in products[product]]
         bias = (
-            kernels.place_vector(_joined(weights, biases)) if biases[0] in weights.tensors else None
+            kernels.place_vector(_joined(weights.read, biases))
+            if biases[0] in weights.tensors
+            else None
         )
-        return Linear(placed[product], stored[product].outputs, stored[product].inputs, bias)
+        return replace(placed[product], bias=bias)
 
     def norm(module: str) -> Norm:
         weight = weights.read(f"model.{module}.weight")
@@ -87,10 +90,16 @@ def _matrix(weights: Weights, names: list[str]) -> StoredMatrix:
         outputs=sum(shape[0] for shape in shapes),
         inputs=shapes[0][1],
         dtype=reduce(torch.promote_types, dtypes),
-        read=partial(_joined, weights, names),
+        read=partial(_joined, weights.read, names),
+        of_vocabulary=names[0] in (EMBEDDING, HEAD),
+        read_scales=(
+            partial(_joined, weights.read_scales, names)
+            if weights.scaled_by_row >= set(names)
+            else None
+        ),
     )
 
 
-def _joined(weights: Weights, names: list[str]) -> Tensor:
-    tensors = list(map(weights.read, names))
+def _joined(read: Callable[[str], Tensor], names: list[str]) -> Tensor:
+    tensors = list(map(read, names))
     return torch.cat(tensors) if len(tensors) > 1 else tensors[0]

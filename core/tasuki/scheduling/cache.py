@@ -40,9 +40,9 @@ class KvCache:
         sequence.found = len(sequence.pages)
         self.pool.retain(sequence.pages)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Make sure that its newest token has a slot."""
-        if sequence.length > len(sequence.pages) * self.page_size:
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Make sure that the last of so many tokens has a slot, as the others do."""
+        if length > len(sequence.pages) * self.page_size:
             if not self.pool.free:
                 return False
             sequence.pages += self.pool.allocate(1)

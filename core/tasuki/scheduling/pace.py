@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+GUESS_COST = 1.5  # in prompt tokens, which have no logits and are not sampled
+
 
 def smoothed(average: float, sample: float) -> float:
     """Follows a change within a few samples, but not one that is a freak."""
@@ -25,6 +27,15 @@ class Pace:
 
     def seconds(self, start: int, end: int) -> float:
         return self.work(start, end) * self.token_s
+
+    def guess_s(self, position: int) -> float:
+        """What a row for a guess adds to a step."""
+        return GUESS_COST * self.seconds(position, position + 1)
+
+    def record_guessing(self, positions: list[int], seconds: float) -> None:
+        """Such a step only bounds what it would have taken with no guesses."""
+        least_s = max(seconds - sum(map(self.guess_s, positions)), seconds / 4)
+        self.step_s = smoothed(self.step_s, min(max(self.step_s, least_s), seconds))
 
     def tokens_within(self, work: float, start: int) -> int:
         return int(work / (1 + start / self.doubling_position))

@@ -8,13 +8,13 @@ are all that one case. A sequence is in exactly one of four places:
     running   has pages, and is computed here
     held      is complete, and keeps its pages for a peer until it is cancelled
 
-A step may be planned while the one before is still running. A sequence keeps its pages until every
-step that it is in has been applied, even if it has ended.
+A step may be planned while the one before is still running, unless that one has guesses. A sequence
+keeps its pages until every step that it is in has been applied, even if it has ended.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tasuki.request import Request, Score
@@ -29,8 +29,10 @@ from tasuki.scheduling.events import (
     Scored,
     Token,
 )
+from tasuki.scheduling.guessing import Guessing
+from tasuki.scheduling.load import Load, Totals
 from tasuki.scheduling.pace import Pace
-from tasuki.scheduling.sequence import Guide, Sequence
+from tasuki.scheduling.sequence import Chunk, Guide, Sequence
 from tasuki.scheduling.sources import Outlook, Source, Sourcing
 from tasuki.scheduling.steps import Limits, Plan, StepPlanner
 from tasuki.scheduling.turns import Turns, first_to_yield
@@ -39,33 +41,22 @@ FETCHING_SHARE = 0.5  # of the pool: pages that wait on a peer do no work meanwh
 NOT_FINITE = "the model's output was not finite"
 
 
-@dataclass(frozen=True)
-class Load:
-    running: int
-    waiting: int
-    pages_in_use: int
-    pages_cached: int
-    pages_total: int
-    preemptions: int
-    steps: int
-    busy_s: float
-    computed_tokens: int
-
-
 class Scheduler:
-    def __init__(self, cache: KvCache, limits: Limits, pace: Pace) -> None:
+    def __init__(
+        self, cache: KvCache, limits: Limits, pace: Pace, guessing: Guessing | None = None
+    ) -> None:
         self.cache = cache
         self.pace = pace
         self._limits = limits
         self._turns = Turns()
-        self._planner = StepPlanner(cache, limits, pace, self._turns)
+        self._planner = StepPlanner(cache, limits, pace, self._turns, guessing)
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[Sequence] = []
         self._fetching: list[Sequence] = []
         self._running: list[Sequence] = []
         self._events: list[Event] = []
-        self._steps_planned = self._steps_applied = self._preemptions = self._computed_tokens = 0
-        self._busy_s = 0.0
+        self._in_flight: deque[Plan] = deque()
+        self._totals = Totals()
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -73,10 +64,14 @@ class Scheduler:
 
     def load(self) -> Load:
         pool, waiting = self.cache.pool, len(self._waiting)
-        pages = pool.total - pool.free, pool.cached, pool.total
-        running = len(self._sequences) - waiting
-        work = self._steps_applied, self._busy_s, self._computed_tokens
-        return Load(running, waiting, *pages, self._preemptions, *work)
+        return Load(
+            running=len(self._sequences) - waiting,
+            waiting=waiting,
+            pages_in_use=pool.total - pool.free,
+            pages_cached=pool.cached,
+            pages_total=pool.total,
+            **vars(self._totals),
+        )
 
     def backlog_s(self, batch: bool) -> float:
         """The prompts of that class that are still to be computed here."""
@@ -133,13 +128,15 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan:
         """The next step, which must be run. If it is empty, nothing can be done for now."""
-        if not (self._make_room() and self._admit(now)):
+        guessing = any(chunk.guessed for plan in self._in_flight for chunk in plan)
+        if guessing or not (self._make_room() and self._admit(now)):
             return ()
         plan = self._planner.plan(self._wanting())
         for chunk in plan:
             chunk.sequence.start(now)
             self._offer(chunk.sequence)
-        self._steps_planned += bool(plan)
+        if plan:
+            self._in_flight.append(plan)
         return plan
 
     def apply(
@@ -152,36 +149,21 @@ class Scheduler:
     ) -> None:
         """Steps are applied in order. `tokens` has one for each chunk that samples, or None where
         its logits were not finite. `scores` are for those that want one, and then for prompts."""
-        self._steps_applied += 1
-        spans = [(chunk.start, chunk.end) for chunk in plan]
-        self._busy_s += now - began
-        self._computed_tokens += sum(end - start for start, end in spans)
-        self.pace.record(spans, now - began, self._limits.smallest_chunk)
+        self._in_flight.popleft()
+        self._record(plan, now - began)
         sampled, scoring = iter(tokens), iter(scores)
-        drawn = {
-            c.sequence: next(scoring)
-            for c in plan
-            if c.samples and c.sequence.request.logprobs is not None
-        }
-        for chunk in plan:
-            sequence, token = chunk.sequence, next(sampled) if chunk.samples else None
+        wanted = [c.samples and c.sequence.request.logprobs is not None for c in plan]
+        drawn = [next(scoring) if each else None for each in wanted]
+        for chunk, score in zip(plan, drawn, strict=True):
+            token = next(sampled) if chunk.samples else None
             if chunk.scored:
-                self._events += [Scored(sequence.id, next(scoring)) for _ in chunk.scored]
-            sequence.advance_to(chunk.end)
-            sequence.awaited -= chunk.samples
-            if not self._is_live(sequence):  # it ended while the step ran
-                if not sequence.in_flight:
-                    self.cache.release(sequence)
-            elif chunk.samples and token is None:
-                problem = sequence.guide.problem if sequence.guide else None
-                self._events.append(Failed(sequence.id, problem or NOT_FINITE))
-                self.cancel(sequence.id)
-            else:
-                self.cache.publish(sequence, chunk.start)
-                if token is None:
-                    self._offer(sequence)
-                else:
-                    self._sampled(sequence, token, drawn.get(sequence), now)
+                self._events += [Scored(chunk.sequence.id, next(scoring)) for _ in chunk.scored]
+            if not chunk.guessed:
+                chunk.sequence.awaited -= chunk.samples
+                self._advance(chunk, token, score, now)
+            elif chunk.stands and token is not None:  # or the next step finds out what was wrong
+                self._totals.right_guesses += 1
+                self._advance(chunk, token, score, now)
 
     def receive_first_token(self, fetch: Fetch, first: FirstToken, transport: str) -> None:
         """The peer's token counts at once, since it does not depend on the copy."""
@@ -223,6 +205,34 @@ class Scheduler:
         self.doubt_fetch(fetch)
         self.cache.pool.release(fetch.pages)
 
+    def _record(self, plan: Plan, seconds: float) -> None:
+        spans, totals = [(chunk.start, chunk.end) for chunk in plan], self._totals
+        if guessed := [chunk.start for chunk in plan if chunk.guessed]:
+            self.pace.record_guessing(guessed, seconds)
+        else:
+            self.pace.record(spans, seconds, self._limits.smallest_chunk)
+        totals.steps += 1
+        totals.busy_s += seconds
+        totals.computed_tokens += sum(end - start for start, end in spans)
+        totals.guesses += len(guessed)
+
+    def _advance(self, chunk: Chunk, token: int | None, score: Score | None, now: float) -> None:
+        sequence = chunk.sequence
+        sequence.advance_to(chunk.end)
+        if not self._is_live(sequence):  # it ended while the step ran
+            if not sequence.in_flight:
+                self.cache.release(sequence)
+        elif chunk.samples and token is None:
+            problem = sequence.guide.problem if sequence.guide else None
+            self._events.append(Failed(sequence.id, problem or NOT_FINITE))
+            self.cancel(sequence.id)
+        else:
+            self.cache.publish(sequence, chunk.start)
+            if token is None:
+                self._offer(sequence)
+            else:
+                self._sampled(sequence, token, score, now)
+
     def _enter(
         self,
         id: str,
@@ -261,7 +271,7 @@ class Scheduler:
     def _make_room(self) -> bool:
         """False if a sequence must give up its pages, but a step is still using them."""
         for sequence in self._wanting():
-            while sequence.pages and not self.cache.grow(sequence):
+            while sequence.pages and not self.cache.grow(sequence, sequence.length):
                 if not self._preempt(
                     first_to_yield(s for s in self._running if s.offered is None) or sequence
                 ):
@@ -269,7 +279,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> bool:
-        if self._steps_planned > self._steps_applied:
+        if self._in_flight:
             return False
         if sequence.fetch:
             self.doubt_fetch(sequence.fetch)
@@ -279,7 +289,7 @@ class Scheduler:
         else:
             self._running.remove(sequence)
             self._requeue(sequence)
-        self._preemptions += 1
+        self._totals.preemptions += 1
         return True
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -20,7 +20,9 @@ class Guide(Protocol):
     def problem(self) -> str | None:
         """Why it allows nothing."""
 
-    def allowed(self, tokens: "array[int]", start: int, latest: int | None) -> bytes: ...
+    def allowed(
+        self, tokens: "array[int]", start: int, latest: int | None, guessed: tuple[int, ...]
+    ) -> bytes: ...
 
 
 @dataclass(eq=False)
@@ -148,3 +150,11 @@ class Chunk:
     end: int
     samples: bool  # the token at position `end`
     scored: range | None = None  # positions that score the prompt's next token
+    # Guesses that follow the sequence's own tokens. The last is this chunk's one position.
+    guessed: tuple[int, ...] = ()
+
+    @property
+    def stands(self) -> bool:
+        """Once the chunks before it have been applied: whether its guesses were all right."""
+        sequence = self.sequence
+        return sequence.computed == self.start and sequence.tokens[-1] == self.guessed[-1]

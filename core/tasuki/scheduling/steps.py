@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.guessing import Guessing
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.sequence import Chunk, Sequence
 from tasuki.scheduling.turns import Turns
@@ -27,15 +28,19 @@ class StepPlanner:
     limits: Limits
     pace: Pace
     turns: Turns
+    guessing: Guessing | None
 
     def plan(self, wanting: list[Sequence]) -> Plan:
         """Every stream has a token, and prompts have the budget. Batch work has all that only when
-        it is alone. Otherwise it has the rows that hide in the time that reading weights takes."""
+        it is alone. Otherwise it has the rows that hide in the time that reading weights takes.
+        Guesses are only for a step that has no prompt waiting on it."""
         foremost = [s for s in wanting if not s.request.batch] or wanting
         streams = [s.plan_to(s.length) for s in foremost if s.decoding]
         budget = min(self.limits.prompt_tokens, self.pace.slack if streams else float("inf"))
         spare = self.limits.sequences - len(wanting)
         prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk, spare))
+        if self.guessing and streams and not prompts:
+            streams += self.guessing.plan(streams)
         if len(foremost) < len(wanting):
             used = sum(chunk.end - chunk.start for chunk in streams + prompts)
             rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used

@@ -28,6 +28,8 @@ async def _engine(worker: Worker) -> list[Metric]:
         "steps_total": ("Steps that the engine has run.", load.steps),
         "step_seconds_total": ("The time that they took.", load.busy_s),
         "computed_tokens_total": ("Tokens that they computed.", load.computed_tokens),
+        "guesses_total": ("Of those, tokens that were guessed.", load.guesses),
+        "right_guesses_total": ("Guesses that were kept.", load.right_guesses),
         "preemptions_total": ("Times that a request gave up its pages.", load.preemptions),
     }
     with suppress(TimeoutError):  # a stuck engine is when the others are most needed

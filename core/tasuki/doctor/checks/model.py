@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tasuki.doctor.findings import Failure, Finding, Verdict, remedied
 from tasuki.doctor.messages import ModelFound, Setup
-from tasuki.launcher.preflight import check_context
+from tasuki.launcher.preflight import check_context, prepare_draft
 from tasuki.model.files import fetch_model
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
@@ -18,12 +18,14 @@ def examine(setup: Setup) -> ModelFound:
         spec = read_spec(folder)
     with remedied("Lower --max-model-len, or leave it out."):
         check_context(setup.engine, spec)
+    with remedied("Give a draft of the same family, or leave out --speculate."):
+        engine = prepare_draft(setup.engine, folder, weights=False)
     findings = [Finding("model", Verdict.OK, _describe(spec))]
     try:
         findings.append(_files(setup.model, folder, setup.engine))
     except Failure as failure:  # whether it fits can still be told
         findings.append(failure.of("files"))
-    return ModelFound(str(folder), findings)
+    return ModelFound(str(folder), engine, findings)
 
 
 def _describe(spec: ModelSpec) -> str:

@@ -20,10 +20,11 @@ from tasuki.kernels.cpu.native import (
     compiled,
     exp2,
     floats_at,
+    halves_at,
     larger,
+    load_scale,
     prefetch,
     rough_exp2,
-    shorts_at,
     to_short,
 )
 from tasuki.kernels.cpu.program import Part, share
@@ -31,7 +32,7 @@ from tasuki.kernels.cpu.spans import END, FIRST, LAST, PARTIAL, SEQUENCE, SPAN, 
 from tasuki.kernels.cpu.storing import value_width
 from tasuki.kernels.cpu.tile import LANES, PAGE_SIZE, PANEL, TILE_ROWS, multiply_tile
 
-WORDS_IN_CACHE_LINE = 16
+CACHE_LINE, WORDS_IN_CACHE_LINE = 64, 16
 WHOLE_VECTORS = 64  # floats: a loop over a multiple of these has no slow tail
 
 BEST, TOTAL, SUMS = 0, 1, 16  # of a partial result
@@ -160,9 +161,9 @@ def _gather_scales(keys: Array, span: Span, ahead: Span, scales: Pointer) -> Non
         coming = ahead.pages[start // PAGE_SIZE]
         for row in (keys.shape[2] - 2, keys.shape[2] - 1):
             prefetch(at(keys, coming, ahead.head, row))
-        stored = floats_at(at(keys, span.pages[start // PAGE_SIZE], span.head, keys.shape[2] - 1))
+        stored = at(keys, span.pages[start // PAGE_SIZE], span.head, keys.shape[2] - 1)
         for i in range(PAGE_SIZE):
-            scales[start + i] = stored[i]
+            scales[start + i] = load_scale(advance(stored, i))
     for i in range(span.length, span.length + -span.length % WHOLE_VECTORS):
         scales[i] = 0
 
@@ -181,7 +182,7 @@ def _soften(row: Pointer, scales: Pointer, visible: int, length: int, words: Poi
         weight = rough_exp2(row[SCORES + i] - best)
         row[SCORES + i] = scaled = weight * scales[i]
         total, scaled_total = total + weight, scaled_total + scaled
-    shorts, inverse = shorts_at(words), float32(WEIGHT_TOTAL) / scaled_total
+    shorts, inverse = halves_at(words), float32(WEIGHT_TOTAL) / scaled_total
     for i in range(count):
         shorts[i] = to_short(row[SCORES + i] * inverse)
     for i in range(count, length + length % 2):
@@ -229,5 +230,5 @@ def _fetch(keys: Array, span: Span, start: int) -> None:
     """The keys, and the values after them, that were not fetched with the span before."""
     for position in range(start, span.length, PAGE_SIZE):
         block = at(keys, span.pages[position // PAGE_SIZE], span.head)
-        for offset in range(0, keys.strides[1] // keys.itemsize, WORDS_IN_CACHE_LINE):
+        for offset in range(0, keys.strides[1] // keys.itemsize, CACHE_LINE // keys.itemsize):
             prefetch(advance(block, offset))

@@ -23,9 +23,9 @@ from tasuki.kernels.cpu.native import (
     at,
     compiled,
     floats_at,
+    halves_at,
     inlined,
     larger,
-    shorts_at,
     to_short,
 )
 from tasuki.kernels.cpu.program import Part, share
@@ -38,6 +38,10 @@ TINY = 2.0**-100
 
 def pairs_in(width: int) -> int:
     return -(-width // 2)
+
+
+def weight_words(width: int) -> int:
+    return pairs_in(width) + 1
 
 
 def input_words(width: int) -> int:
@@ -63,7 +67,7 @@ def fix_inputs(part: Part, x: Array, out: Array) -> None:
 @compiled
 def fix_input(source: Pointer, width: int, factor: Float, words: Pointer) -> None:
     """One row, times `factor`."""
-    shorts, scales = shorts_at(words), floats_at(advance(words, (width + 1) // 2))
+    shorts, scales = halves_at(words), floats_at(advance(words, (width + 1) // 2))
     for block, start in enumerate(range(0, width, BLOCK)):
         values, target = advance(source, start), advance(shorts, start)
         if start + BLOCK <= width:  # a length that is known makes a much quicker loop
@@ -75,17 +79,23 @@ def fix_input(source: Pointer, width: int, factor: Float, words: Pointer) -> Non
 @inlined
 def fix_run(source: Pointer, count: int, norm: int, shorts: Pointer) -> Float:
     """Returns the scale."""
+    scale = scale_for(source, count, norm, LARGEST)
+    inverse = float32(1) / scale
+    for i in range(count):
+        shorts[i] = to_short(source[i] * inverse)
+    return scale
+
+
+@inlined
+def scale_for(source: Pointer, count: int, norm: int, largest: int) -> Float:
+    """The least that keeps their norm, and each of them, within those bounds."""
     squares, greatest = float32(0), float32(0)
     for i in range(count):
         squares += source[i] * source[i]
         greatest = larger(greatest, abs(source[i]))
     # Added and not compared, so that NaN goes through.
     by_norm = float32(math.sqrt(squares)) * float32(1 / norm)
-    scale = by_norm + max(greatest * float32(1 / LARGEST) - by_norm, float32(TINY))
-    inverse = float32(1) / scale
-    for i in range(count):
-        shorts[i] = to_short(source[i] * inverse)
-    return scale
+    return by_norm + max(greatest * float32(1 / largest) - by_norm, float32(TINY))
 
 
 @compiled
@@ -95,4 +105,4 @@ def embed(part: Part, tokens: Array, panels: Array, out: Array) -> None:
         panel, column = divmod(tokens[row], panels.shape[2])
         scale = floats_at(at(panels, panel, panels.shape[1] - 1, column))[0]
         for k in range(out.shape[1]):
-            at(out, row)[k] = shorts_at(at(panels, panel, k // 2, column))[k % 2] * scale
+            at(out, row)[k] = halves_at(at(panels, panel, k // 2, column))[k % 2] * scale

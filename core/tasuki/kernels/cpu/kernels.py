@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tasuki.kernels import noise
-from tasuki.kernels.cpu import sampling, shared_weights, storing
+from tasuki.kernels.cpu import packing, sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.headroom import Headroom
 from tasuki.kernels.cpu.program import Live, Program, zeros
@@ -20,6 +20,7 @@ from tasuki.kernels.interface import (
     Capacity,
     Draw,
     Forward,
+    Linear,
     Model,
     Sampled,
     StoredMatrix,
@@ -30,31 +31,44 @@ LOOK_AGAIN_S = 0.1
 
 class CpuKernels:
     device = torch.device("cpu")
-    description = "numba"
     page_size = PAGE_SIZE
-    page_format = f"keys-transposed/{PAGE_SIZE}/int16"
 
-    def __init__(self, shape: AttentionShape, board: CoreBoard, weights_id: bytes) -> None:
+    def __init__(
+        self,
+        shape: AttentionShape,
+        board: CoreBoard,
+        weights_id: bytes,
+        int8_weights: bool = False,
+        int8_cache: bool = False,
+    ) -> None:
+        self.board = board
         self._shape = shape
-        self._board = board
         self._weights_id = weights_id
-        block = storing.key_bytes(shape.head_dim) + storing.value_bytes(shape.head_dim)
-        self.page_bytes = shape.layers * shape.kv_heads * block
+        self._int8_weights = int8_weights
+        self._word = torch.int16 if int8_cache else torch.int32
+        block = storing.key_words(shape.head_dim) + storing.value_words(shape.head_dim)
+        self.page_bytes = shape.layers * shape.kv_heads * block * self._word.itemsize
+        self.page_format = f"keys-transposed/{PAGE_SIZE}/int{8 if int8_cache else 16}"
+        self.description = "numba" + ", int8 weights" * int8_weights + ", int8 cache" * int8_cache
 
     def placed_bytes(self, matrix: StoredMatrix) -> int:
-        return shared_weights.packed_bytes(matrix)
+        return shared_weights.packed_bytes(matrix, self._packing(matrix))
 
-    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]:
-        return shared_weights.map_weights(self._weights_id, matrices)
+    def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Linear]:
+        forms = {name: (matrix, self._packing(matrix)) for name, matrix in matrices.items()}
+        return shared_weights.map_weights(self._weights_id, forms)
 
     def place_vector(self, vector: Tensor) -> Tensor:
         return vector.to(torch.float32, copy=True)
 
     def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
-        recorder = Recorder(self._shape, pages, capacity, self._board.cores)
+        recorder = Recorder(self._shape, pages.view(self._word), capacity, self.board.cores)
         # The first compiles the kernels, which keeps 80 MiB. The others then find them cached.
-        with self._board.in_turn():
-            return CpuModel(recorder, forward(recorder), self._board, Headroom(pages))
+        with self.board.in_turn():
+            return CpuModel(recorder, forward(recorder), self.board, Headroom(pages))
+
+    def _packing(self, matrix: StoredMatrix) -> packing.Packing:
+        return packing.INT8 if self._int8_weights else packing.FOR_STORED[matrix.dtype]
 
 
 class CpuModel:

@@ -1,40 +1,13 @@
-"""Linear layers, on weights packed in panels that are read once from end to end."""
+"""Linear layers, on packed weights."""
 
-import torch
-from torch import Tensor
-
-from tasuki.kernels.cpu.fixed_point import fix_weights, pairs_in
-from tasuki.kernels.cpu.native import Array, advance, at, compiled
+from tasuki.kernels.cpu.native import Array, advance, at, compiled, widened
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
-from tasuki.kernels.interface import StoredMatrix
 
-# How each type of weight is kept. numba has no 16-bit floats, and sees those as integers.
-PACKED_AS = {torch.bfloat16: torch.int32, torch.float16: torch.uint16, torch.float32: torch.float32}
 PREFETCH_BYTES = 3072
 # With this many rows for each thread, it is quicker for each to read every weight than for rows to
 # pass between cores.
 BAND_ROWS = 48
-PANELS_AT_A_TIME = 4  # of packing, so that its working copies stay in the cache
-
-
-def packed_shape(matrix: StoredMatrix) -> tuple[int, int, int]:
-    fixed = matrix.dtype == torch.bfloat16
-    return (
-        -(-matrix.outputs // PANEL),
-        pairs_in(matrix.inputs) + 1 if fixed else matrix.inputs,
-        PANEL,
-    )
-
-
-def pack(weight: Tensor, panels: Tensor) -> None:
-    """Copy [outputs, inputs] into `panels`, padding with zeros."""
-    for rows, target in zip(
-        weight.split(PANELS_AT_A_TIME * PANEL), panels.split(PANELS_AT_A_TIME), strict=True
-    ):
-        padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % PANEL))
-        words = fix_weights(padded) if weight.dtype == torch.bfloat16 else padded.view(panels.dtype)
-        target.copy_(words.unflatten(0, (-1, PANEL)).transpose(1, 2))
 
 
 @compiled
@@ -65,13 +38,9 @@ def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None
 
 
 @compiled
-def embed(part: Part, tokens: Array, panels: Array, out: Array, scratch: Array) -> None:
+def embed(part: Part, tokens: Array, panels: Array, out: Array) -> None:
     """Look rows up in a packed matrix, so that a tied head and its embedding are one copy."""
-    one, widened = at(scratch, part.thread), advance(at(scratch, part.thread), PANEL)
-    one[0] = 1
     for row in share(part, len(tokens)):
         panel, column = divmod(tokens[row], PANEL)
         for k in range(panels.shape[1]):
-            weights = at(panels, panel, k), at(panels, panel, k, LANES), 0
-            multiply_tile(1, 1, (one, 0), weights, (widened, 0), weights)
-            at(out, row)[k] = widened[column]
+            at(out, row)[k] = widened(panels[panel, k, column])

@@ -155,14 +155,56 @@ def to_short(builder: Any, x: Any) -> Any:
     return builder.trunc(whole, I16)
 
 
-@emitted(types.CPointer(types.int16), types.CPointer(types.int32))
-def shorts_at(builder: Any, pointer: Any) -> Any:
-    return builder.bitcast(pointer, I16.as_pointer())
+def _reinterpreted(element: Callable[[int], Any]) -> Callable[..., Any]:
+    """A cast to a pointer of the type that `element` gives for the bits of the old one's."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda _, to: (types.CPointer(element(to.dtype.bitwidth))(to), generate))
 
 
-@emitted(types.CPointer(types.float32), types.CPointer(types.int32))
-def floats_at(builder: Any, pointer: Any) -> Any:
-    return builder.bitcast(pointer, F32.as_pointer())
+bytes_at = _reinterpreted(lambda _: types.int8)
+floats_at = _reinterpreted(lambda _: types.float32)
+halves_at = _reinterpreted(lambda bits: types.Integer.from_bitwidth(bits // 2))
+
+
+def emit_scale(builder: Any, words: Any, like: Any) -> Any:
+    """The float32s that words of 32 or 16 bits stand for. `like` is as many 32-bit integers."""
+    if words.type != like:
+        words = builder.shl(builder.zext(words, like), like(16))
+    return builder.bitcast(words, F32 if like == I32 else ir.VectorType(F32, like.count))
+
+
+@intrinsic
+def load_scale(_: Any, word: Any) -> Any:
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return emit_scale(builder, builder.load(values[0]), I32)
+
+    return types.float32(word), generate
+
+
+@intrinsic
+def store_scale(_: Any, word: Any, scale: Any) -> Any:
+    """A bfloat16 is rounded up, so that what is divided by it stays in range."""
+
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        bits = builder.bitcast(values[1], I32)
+        if word.dtype.bitwidth == 16:
+            bits = builder.trunc(builder.lshr(builder.add(bits, I32(0xFFFF)), I32(16)), I16)
+        builder.store(bits, values[0])
+
+    return types.void(word, types.float32), generate
+
+
+@intrinsic
+def widened(_: Any, number: Any) -> Any:
+    """Of a float32, or of a float16's bits."""
+
+    def generate(_context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.fpext(builder.bitcast(values[0], F16 if number.bitwidth == 16 else F32), F32)
+
+    return types.float32(number), generate
 
 
 @emitted(types.float32, types.int32)

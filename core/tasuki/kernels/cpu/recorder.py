@@ -5,10 +5,9 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from tasuki.kernels.cpu import attention, fixed_point, linear, rowwise, spans, storing
+from tasuki.kernels.cpu import attention, linear, packing, rowwise, spans, storing
 from tasuki.kernels.cpu.native import Array
 from tasuki.kernels.cpu.program import Live, Program, zeros
 from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
@@ -31,6 +30,7 @@ class Recorder:
     def __init__(
         self, shape: AttentionShape, pages: Tensor, capacity: Capacity, threads: int
     ) -> None:
+        """`pages` are of the words that `storing` describes."""
         self.program = Program()
         self._shape = shape
         self._tokens, self._positions, self._slots = (
@@ -53,9 +53,10 @@ class Recorder:
 
         heads = len(pages), shape.layers, shape.kv_heads
         blocks = pages.numpy().reshape(*heads, -1)
-        keys, values = np.split(blocks, [storing.key_bytes(shape.head_dim)], axis=-1)
-        self._keys = keys.view(np.int32).reshape(*heads, -1, PAGE_SIZE)
-        self._values = values.view(np.int32).reshape(*heads, PAGE_SIZE // 2, -1)
+        keys, values = np.split(blocks, [storing.key_words(shape.head_dim)], axis=-1)
+        self._keys = keys.reshape(*heads, -1, PAGE_SIZE)
+        self._values = values.reshape(*heads, PAGE_SIZE // 2, -1)
+        self._words = self._integers.view(blocks.dtype)
 
     def load(self, batch: Batch) -> None:
         """Make `batch` the input of the next replay."""
@@ -71,11 +72,8 @@ class Recorder:
 
     def embed(self, table: Linear) -> Live:
         out = self._rows(self._tokens, table.inputs)
-        arguments, row_ns = (self._tokens, table.weight.numpy(), out), 4 * table.inputs
-        if _is_fixed(table):
-            self.program.add(fixed_point.embed, *arguments, row_ns=row_ns)
-        else:
-            self.program.add(linear.embed, *arguments, self._scratch, row_ns=row_ns)
+        embed = packing.OF_PACKED[table.weight.dtype].embed
+        self.program.add(embed, self._tokens, table.weight.numpy(), out, row_ns=4 * table.inputs)
         return out
 
     def rotation(self, rotary: Rotary) -> Live:
@@ -87,11 +85,11 @@ class Recorder:
 
     def linear(self, x: Live, layer: Linear) -> Live:
         out = self._rows(x, layer.outputs)
-        if _is_fixed(layer):
-            held = self._rows(x, fixed_point.input_words(layer.inputs))
+        if fixing := packing.OF_PACKED[layer.weight.dtype].fix_inputs:
+            fix, words = fixing
+            held = self._rows(x, words(layer.inputs))
             floats, x = x, Live(held.array.view(np.int32), x.count)
-            row_ns = layer.inputs / ELEMENTS_PER_NS
-            self.program.add(fixed_point.fix_inputs, floats, x, row_ns=row_ns)
+            self.program.add(fix, floats, x, row_ns=layer.inputs / ELEMENTS_PER_NS)
         self.program.add(
             linear.linear,
             *(x, layer.weight.numpy(), _vector(layer.bias), out),
@@ -116,7 +114,7 @@ class Recorder:
         self.program.add(
             storing.rotate_store,
             *(qkv, rotation, _vector(query_norm), _vector(key_norm), epsilon),
-            *(self._slots, self._keys[:, layer], self._values[:, layer], self._integers),
+            *(self._slots, self._keys[:, layer], self._values[:, layer], self._words),
             row_ns=qkv.array.shape[1],
         )
         return qkv
@@ -163,10 +161,6 @@ class Recorder:
         rows = Live(buffer[:, :width], like.count)
         weakref.finalize(rows, spare.append, buffer)
         return rows
-
-
-def _is_fixed(layer: Linear) -> bool:
-    return layer.weight.dtype == torch.int32
 
 
 def _vector(vector: Tensor | None) -> Array:

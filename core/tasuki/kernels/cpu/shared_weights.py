@@ -5,40 +5,41 @@ import math
 import mmap
 import os
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 import torch
-from torch import Tensor
 
 from tasuki import host
-from tasuki.kernels.cpu.linear import PACKED_AS, pack, packed_shape
+from tasuki.kernels.cpu.packing import Packing
 from tasuki.kernels.cpu.tile import PANEL
-from tasuki.kernels.interface import StoredMatrix
+from tasuki.kernels.interface import Linear, StoredMatrix
 
 CACHE_LINE = 64
 
 
-def packed_bytes(matrix: StoredMatrix) -> int:
-    size = math.prod(packed_shape(matrix)) * PACKED_AS[matrix.dtype].itemsize
+def packed_bytes(matrix: StoredMatrix, packing: Packing) -> int:
+    size = math.prod(packing.shape(matrix)) * packing.dtype.itemsize
     return size + -size % CACHE_LINE
 
 
-def map_weights(identity: bytes, matrices: Mapping[str, StoredMatrix]) -> dict[str, Tensor]:
+def map_weights(
+    identity: bytes, matrices: Mapping[str, tuple[StoredMatrix, Packing]]
+) -> dict[str, Linear]:
     """The file holds the matrices in order, and then a byte that is set once they are all there."""
-    *offsets, end = accumulate(map(packed_bytes, matrices.values()), initial=0)
+    *offsets, end = accumulate(starmap(packed_bytes, matrices.values()), initial=0)
     file = host.shared_file(f"weights-{identity.hex()[:32]}-{PANEL}-{end}")
     fcntl.flock(file, fcntl.LOCK_EX)
     try:
         os.ftruncate(file, end + 1)
         memory, packed = mmap.mmap(file, end + 1), {}
-        for (name, matrix), offset in zip(matrices.items(), offsets, strict=True):
-            shape = packed_shape(matrix)
+        for (name, (matrix, packing)), offset in zip(matrices.items(), offsets, strict=True):
+            shape = packing.shape(matrix)
             flat = torch.frombuffer(
-                memory, dtype=PACKED_AS[matrix.dtype], count=math.prod(shape), offset=offset
+                memory, dtype=packing.dtype, count=math.prod(shape), offset=offset
             )
-            packed[name] = flat.view(shape)
+            packed[name] = Linear(flat.view(shape), matrix.outputs, matrix.inputs)
             if not memory[end]:
-                pack(matrix.read(), packed[name])
+                packing.pack(matrix.read(), packed[name].weight)
         memory[end] = 1
         return packed
     finally:

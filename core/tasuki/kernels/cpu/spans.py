@@ -74,5 +74,6 @@ def _stream_jobs(
     ranked, places = last_pages[order], np.arange(len(order))
     firsts = np.flatnonzero((places - np.searchsorted(ranked, ranked)) % BLOCK_TOKENS == 0)
     leaders, lasts = order[firsts], np.append(firsts, len(order))[1:]
-    jobs = firsts, lasts, sequences[leaders], span[leaders] * SPAN, ends[leaders]
+    furthest = np.maximum.reduceat(ends[order], firsts)  # a stream's guesses share its last page
+    jobs = firsts, lasts, sequences[leaders], span[leaders] * SPAN, furthest
     return np.array(jobs).T, np.array((rows, partials[rows] + span)).T[order]

@@ -1,22 +1,28 @@
 """Writing keys and values to their pages.
 
-Within a page each layer and head has its keys and then its values, as 16-bit integers with a scale
-for each token. They are laid out so that both of attention's products are `multiply_tile`:
+Within a page each layer and head has its keys and then its values, as integers with a scale for
+each token. A word is two of them, or a scale: 32 bits, or 16 for an 8-bit cache, whose scales are
+bfloat16. They are laid out so that both of attention's products are `multiply_tile`:
 
     keys    [head dim / 2 + 1, PAGE_SIZE] words, in `fixed_point`'s form for weights
-    scales  [PAGE_SIZE] float32, of the values
+    scales  [PAGE_SIZE] of the values
     values  [PAGE_SIZE / 2, head dim] words, each of which has two tokens' integers
 """
 
-from tasuki.kernels.cpu.fixed_point import WEIGHT_NORM, fix_run, pairs_in
+from numpy import float32
+
+from tasuki.kernels.cpu import eight_bit
+from tasuki.kernels.cpu.fixed_point import LARGEST, WEIGHT_NORM, pairs_in, scale_for
 from tasuki.kernels.cpu.native import (
     Array,
     Pointer,
     advance,
     at,
     compiled,
-    floats_at,
-    shorts_at,
+    halves_at,
+    load_scale,
+    store_scale,
+    to_short,
 )
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.rowwise import rms_norm
@@ -30,13 +36,13 @@ def value_width(head_dim: int) -> int:
     return head_dim + -head_dim % VALUE_ALIGNMENT
 
 
-def key_bytes(head_dim: int) -> int:
+def key_words(head_dim: int) -> int:
     """Of one layer and head in one page, with the values' scales as one more row."""
-    return PAGE_SIZE * (pairs_in(head_dim) + 2) * 4
+    return PAGE_SIZE * (pairs_in(head_dim) + 2)
 
 
-def value_bytes(head_dim: int) -> int:
-    return PAGE_SIZE * value_width(head_dim) * 2
+def value_words(head_dim: int) -> int:
+    return PAGE_SIZE // 2 * value_width(head_dim)
 
 
 @compiled
@@ -52,9 +58,10 @@ def rotate_store(
     values: Array,
     scratch: Array,
 ) -> None:
-    """Queries are rotated where they lie. The norms may be empty."""
+    """Queries are rotated where they lie. The norms may be empty. `scratch` is of words."""
     kv_heads, dim = keys.shape[1], rotation.shape[1]
-    words, shorts = at(scratch, part.thread), shorts_at(at(scratch, part.thread))
+    words, codes = at(scratch, part.thread), halves_at(at(scratch, part.thread))
+    largest = LARGEST if keys.itemsize == 4 else eight_bit.LARGEST
     heads = qkv.shape[1] // dim - 2 * kv_heads
     for row in share(part, len(qkv)):
         for head in range(heads + kv_heads):
@@ -65,15 +72,25 @@ def rotate_store(
         page, offset = divmod(slots[row], PAGE_SIZE)
         for head in range(kv_heads):
             key, column = at(qkv, row, (heads + head) * dim), at(keys, page, head, 0, offset)
-            key_scale = fix_run(key, dim, WEIGHT_NORM, shorts)
+            scales = advance(column, dim // 2 * PAGE_SIZE)
+            _encode(key, dim, WEIGHT_NORM, largest, codes, scales)
             for i in range(dim // 2):
                 column[i * PAGE_SIZE] = words[i]
-            value_scale = fix_run(advance(key, kv_heads * dim), dim, ANY_NORM, shorts)
-            stored = shorts_at(at(values, page, head, offset // 2))
+            value = advance(key, kv_heads * dim)
+            _encode(value, dim, ANY_NORM, largest, codes, advance(scales, PAGE_SIZE))
+            stored = halves_at(at(values, page, head, offset // 2))
             for i in range(dim):
-                stored[2 * i + offset % 2] = shorts[i]
-            scales = floats_at(advance(column, dim // 2 * PAGE_SIZE))
-            scales[0], scales[PAGE_SIZE] = key_scale, value_scale
+                stored[2 * i + offset % 2] = codes[i]
+
+
+@compiled
+def _encode(
+    vector: Pointer, dim: int, norm: int, largest: int, codes: Pointer, scale: Pointer
+) -> None:
+    store_scale(scale, scale_for(vector, dim, norm, largest))
+    inverse = float32(1) / load_scale(scale)
+    for i in range(dim):
+        codes[i] = to_short(vector[i] * inverse)
 
 
 @compiled

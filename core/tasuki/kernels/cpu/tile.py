@@ -13,12 +13,25 @@ from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
+from tasuki.kernels.cpu import eight_bit
 from tasuki.kernels.cpu.fixed_point import BLOCK
-from tasuki.kernels.cpu.native import F16, F32, I8, I16, I32, I64, call, emit_prefetch, intrinsic
+from tasuki.kernels.cpu.native import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    call,
+    emit_prefetch,
+    emit_scale,
+    intrinsic,
+)
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _WIDE = "+avx512f" in _FEATURES
 
+_BYTE_PRODUCTS = ("+avx512vnni" if _WIDE else "+avxvnni") in _FEATURES.split(",")
 LANES = 16 if _WIDE else 8
 PANEL = 2 * LANES  # a tile's columns
 TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
@@ -36,12 +49,15 @@ def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead
 
     - float32 by float32, or by float16 (as uint16).
     - Words in `fixed_point`'s form. `depth` counts those of `b`, its scale included.
+    - Unsigned words in `eight_bit`'s form, likewise.
     - Words, with the rows of `b` in pages and unscaled. A page table and a page's bytes follow its
       halves, which are those of page 0. `depth` counts pairs, and `a` has one scale after those.
+
+    The words of keys and values may be 16 bits wide, and are then widened as they are read.
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
-        kind = _PagedTile if len(b) > 3 else _FixedTile if b[0].dtype == types.int32 else _Tile
+        kind = _PagedTile if len(b) > 3 else _TILES[b[0].dtype]
         tile = kind(builder, b[0].dtype.bitwidth, values[1:])
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
@@ -137,7 +153,18 @@ class _FixedTile(_Tile):
             for index, total in enumerate(sums):
                 scale = self._splat(a_rows[index // 2], FLOATS, builder.add(pairs, block))
                 self._add_product(total, scale, builder.sitofp(builder.load(exact[index]), FLOATS))
-        scales = self._load(self._halves(self._b, pairs), [], FLOATS)
+        return self._scaled(sums, pairs)
+
+    @property
+    def _stored(self) -> Any:
+        return ir.VectorType(ir.IntType(self._bits), LANES)
+
+    def _scaled(self, sums: list[Any], last_row: Any) -> list[Any]:
+        builder, words = (
+            self._builder,
+            self._load(self._halves(self._b, last_row), [], self._stored),
+        )
+        scales = [emit_scale(builder, half, WORDS) for half in words]
         return [builder.fmul(builder.load(x), scales[index % 2]) for index, x in enumerate(sums)]
 
     def _add_run(
@@ -152,22 +179,51 @@ class _FixedTile(_Tile):
         """`b` and `ahead` begin at the run's first row."""
         builder = self._builder
         with _rolled_loop(builder, count) as row:
-            halves = self._load(self._halves(b, row), self._halves(ahead, row), WORDS)
+            halves = self._load(self._halves(b, row), self._halves(ahead, row), self._stored)
             for index, total in enumerate(exact):
                 pair = self._splat(a_rows[index // 2], WORDS, builder.add(first, row))
-                builder.store(
-                    builder.add(builder.load(total), self._dots(pair, halves[index % 2])), total
-                )
+                builder.store(self._add_dots(builder.load(total), pair, halves[index % 2]), total)
 
-    def _dots(self, a: Any, b: Any) -> Any:
+    def _add_dots(self, total: Any, a: Any, b: Any) -> Any:
         """Of each word's pair, in the form that LLVM makes one instruction of."""
-        builder, shorts = self._builder, ir.VectorType(I16, 2 * LANES)
-        wide = (
-            builder.sext(builder.bitcast(x, shorts), ir.VectorType(I32, 2 * LANES)) for x in (a, b)
-        )
-        products = builder.mul(*wide)
+        builder, wide = self._builder, ir.VectorType(I32, 2 * LANES)
+        halves = (ir.VectorType(ir.IntType(x.type.element.width // 2), 2 * LANES) for x in (a, b))
+        pairs = (builder.bitcast(x, kind) for x, kind in zip((a, b), halves, strict=True))
+        products = builder.mul(*(builder.sext(each, wide) for each in pairs))
         lanes = (WORDS(list(range(odd, 2 * LANES, 2))) for odd in (0, 1))
-        return builder.add(*(builder.shuffle_vector(products, products, each) for each in lanes))
+        dots = builder.add(*(builder.shuffle_vector(products, products, each) for each in lanes))
+        return builder.add(total, dots)
+
+
+class _ByteTile(_FixedTile):
+    def _multiply(self, a_rows: list[Any]) -> list[Any]:
+        builder, sums = self._builder, self._zeros(FLOATS, a_rows)
+        words, size = builder.sub(self._depth, I64(1)), I64(eight_bit.BLOCK_WORDS)
+        with _rolled_loop(builder, builder.udiv(words, size)) as block:
+            first, notes = builder.mul(block, size), builder.add(words, builder.add(block, block))
+            offsets = [self._splat(row, WORDS, builder.add(notes, I64(1))) for row in a_rows]
+            exact = [cgutils.alloca_once_value(builder, x) for x in offsets for _ in range(2)]
+            b, ahead = ([*self._halves(x, first), x[2]] for x in (self._b, self._ahead))
+            self._add_run(exact, a_rows, first, size, b, ahead)
+            for index, total in enumerate(sums):
+                scale = self._splat(a_rows[index // 2], FLOATS, notes)
+                self._add_product(total, scale, builder.sitofp(builder.load(exact[index]), FLOATS))
+        return self._scaled(sums, words)
+
+    def _add_dots(self, total: Any, a: Any, b: Any) -> Any:
+        """Without the instruction for four bytes, the even ones are a pair and so are the odd."""
+        builder, shorts = self._builder, ir.VectorType(I16, 2 * LANES)
+        if _BYTE_PRODUCTS:
+            operands = (builder.bitcast(x, ir.VectorType(I8, 4 * LANES)) for x in (b, a))
+            return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, *operands)
+        a, b = builder.bitcast(a, shorts), builder.bitcast(b, shorts)
+        for shift in (shorts(8), shorts(0)):
+            signed = builder.ashr(builder.shl(a, shift), shorts(8))
+            unsigned = builder.lshr(builder.shl(b, shift), shorts(8))
+            total = super()._add_dots(
+                total, *(builder.bitcast(x, WORDS) for x in (signed, unsigned))
+            )
+        return total
 
 
 class _PagedTile(_FixedTile):
@@ -184,6 +240,15 @@ class _PagedTile(_FixedTile):
         *starts, stride, table, page_bytes = matrix
         page = self._builder.sext(self._builder.load(self._element(table, I32, index)), I64)
         return [*self._halves([*starts, page_bytes], page), stride]
+
+
+_TILES = {
+    types.float32: _Tile,
+    types.uint16: _Tile,
+    types.int32: _FixedTile,
+    types.int16: _FixedTile,
+    types.uint32: _ByteTile,
+}
 
 
 @contextmanager

@@ -14,7 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tasuki.kernels.cuda.language import kernel, power_of_two, unspecialised
-from tasuki.kernels.tensors.operations import Pages, Spans
+from tasuki.kernels.tensors.operations import Spans
+from tasuki.kernels.tensors.paging import Pages
 
 SMALLEST_BLOCK = 16  # of a tensor-core product
 MOST_SPLITS = 32
@@ -83,7 +84,7 @@ def _attend(
         log_totals = target.new_empty(tokens, heads, splits)
     blocks = -(-spans.longest_query * (heads // kv_heads) // tiling.rows)
     _attention[blocks, len(spans.lengths), kv_heads * splits](
-        *(queries, pages.keys, pages.values, target, log_totals),
+        *(queries, pages.keys, pages.values, pages.scales, target, log_totals),
         *(spans.starts, spans.lengths, spans.page_table),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
         QUERY_STRIDE=queries.stride(0),
@@ -111,6 +112,7 @@ def _attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     starts: tl.tensor,
@@ -164,12 +166,17 @@ def _attention(
             # The rest of the last page is another request's.
             stored = (dims < DIM) & (seen < length)[:, None] if masked else dims < DIM
             key = tl.load(keys + offset + cells, stored, 0.0)
+            if scales is not None:
+                scale = scales + page * (PAGE_STRIDE // 4) + seen % PAGE_SIZE * KV_HEADS + kv_head
+                key = _widened(key, scale, seen < length, query)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
             if masked:
                 scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
             better = tl.maximum(best, tl.max(scores, axis=1))
             weights, fade = tl.exp2(scores - better[:, None]), tl.exp2(best - better)
             value = tl.load(values + offset + cells, stored, 0.0)
+            if scales is not None:
+                value = _widened(value, scale + PAGE_SIZE * KV_HEADS, seen < length, query)
             mixed = tl.dot(
                 weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
             )
@@ -180,6 +187,11 @@ def _attention(
     tl.store(out + place[:, None] * DIM + dims, mixed / total[:, None], inside)
     if log_totals is not None:
         tl.store(log_totals + place, best + tl.log2(total), rows < count * GROUP)
+
+
+@kernel
+def _widened(codes: tl.tensor, scales: tl.tensor, stored: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return (codes.to(tl.float32) * tl.load(scales, stored, 0.0)[:, None]).to(like.dtype)
 
 
 @unspecialised("splits")

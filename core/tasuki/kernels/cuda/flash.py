@@ -10,7 +10,8 @@ from typing import Any
 import structlog
 from torch import Tensor
 
-from tasuki.kernels.tensors.operations import Attention, Pages, Spans
+from tasuki.kernels.tensors.operations import Attention, Spans
+from tasuki.kernels.tensors.paging import Pages
 
 log = structlog.get_logger()
 
@@ -43,7 +44,11 @@ def installed() -> Iterator[Flash]:
 
 def _streams(module: Any, table: str, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
     out: Tensor = module.flash_attn_with_kvcache(
-        queries[:, None], *pages, cache_seqlens=spans.lengths, **{table: spans.page_table}
+        queries[:, None],
+        pages.keys,
+        pages.values,
+        cache_seqlens=spans.lengths,
+        **{table: spans.page_table},
     )
     return out[:, 0]
 
@@ -52,7 +57,8 @@ def _second(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
         return module.flash_attn_varlen_func(
             queries,
-            *pages,
+            pages.keys,
+            pages.values,
             cu_seqlens_q=spans.starts,
             cu_seqlens_k=spans.context_starts,
             max_seqlen_q=spans.longest_query,
@@ -69,7 +75,8 @@ def _third(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
         return module.flash_attn_with_kvcache(
             queries,
-            *pages,
+            pages.keys,
+            pages.values,
             cu_seqlens_q=spans.starts,
             cache_seqlens=spans.lengths,
             max_seqlen_q=spans.longest_query,
@@ -84,7 +91,8 @@ def _fourth(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
         out, _ = module.flash_attn_varlen_func(
             queries,
-            *pages,
+            pages.keys,
+            pages.values,
             cu_seqlens_q=spans.starts,
             seqused_k=spans.lengths,
             max_seqlen_q=spans.longest_query,

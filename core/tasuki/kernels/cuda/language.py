@@ -17,3 +17,7 @@ def unspecialised(*names: str) -> Callable[[Callable[..., Any]], Any]:
 def power_of_two(size: int) -> int:
     """Blocks have such sizes, and masks cover the rest."""
     return 1 << (size - 1).bit_length()
+
+
+def warps_for(row: int) -> int:
+    return min(max(row // 512, 1), 16)

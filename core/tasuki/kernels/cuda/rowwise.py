@@ -4,9 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import kernel, power_of_two
+from tasuki.kernels.cuda.eight_bit import encode, scale_for
+from tasuki.kernels.cuda.language import kernel, power_of_two, warps_for
 from tasuki.kernels.interface import Norm
-from tasuki.kernels.tensors.operations import Pages
+from tasuki.kernels.tensors.paging import Pages
 
 GATE_BLOCK = 1024
 HEADS_IN_A_PROGRAM = 8
@@ -20,7 +21,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
         *(x, residual, norm.weight, out, total, norm.epsilon),
         WIDTH=width,
         BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16),
+        num_warps=warps_for(block),
     )
     return out, total
 
@@ -74,7 +75,7 @@ def rotate_store(
     query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
     _rotate_store[rows, -(-count // HEADS_IN_A_PROGRAM)](
         *(qkv, rotation, query_norm, key_norm, head_norms[0].epsilon if head_norms else 0.0),
-        *(slots, pages.keys, pages.values),
+        *(slots, pages.keys, pages.values, pages.scales),
         PAGE_STRIDE=pages.keys.stride(0),
         PAGE_SIZE=page_size,
         HEADS=count - 2 * kv_heads,
@@ -97,6 +98,7 @@ def _rotate_store(
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -117,11 +119,7 @@ def _rotate_store(
 
     # In 64 bits: a large model's pool has more than 2 ** 31 elements.
     slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
-    stored = inside & (slot >= 0)
-    place = slot // PAGE_SIZE * PAGE_STRIDE + slot % PAGE_SIZE * KV_HEADS * 2 * HALF + pair
-    value = values + place + (head - HEADS - KV_HEADS) * 2 * HALF
-    tl.store(value, _finite(low), stored & is_value)
-    tl.store(value + HALF, _finite(high), stored & is_value)
+    plain_low, plain_high = _finite(low), _finite(high)
 
     if query_norm is not None:
         squares = tl.sum(low * low + high * high, axis=1)[:, None]
@@ -137,12 +135,23 @@ def _rotate_store(
     tl.debug_barrier()
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
-    key, is_key = (
-        keys + place + (head - HEADS) * 2 * HALF,
-        (head >= HEADS) & (head < HEADS + KV_HEADS),
+
+    low, high = tl.where(is_value, plain_low, low), tl.where(is_value, plain_high, high)
+    kv_head, stored = (
+        (head - HEADS) % KV_HEADS,
+        (slot >= 0) & ~is_query & (head < HEADS + 2 * KV_HEADS),
     )
-    tl.store(key, low, stored & is_key)
-    tl.store(key + HALF, high, stored & is_key)
+    page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE * KV_HEADS + kv_head
+    if scales is not None:
+        scale = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1)[:, None], keys)
+        kind = is_value.to(tl.int32) * PAGE_SIZE * KV_HEADS
+        tl.store(scales + page * (PAGE_STRIDE // 4) + kind + offset, scale, stored)
+        low, high = encode(low / scale, keys), encode(high / scale, keys)
+    place, stored = page * PAGE_STRIDE + offset * 2 * HALF + pair, stored & inside
+    tl.store(keys + place, low, stored & ~is_value)
+    tl.store(keys + place + HALF, high, stored & ~is_value)
+    tl.store(values + place, low, stored & is_value)
+    tl.store(values + place + HALF, high, stored & is_value)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Small inputs of a model's own shape, on which a kernel is compared with the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -9,19 +9,23 @@ from torch import Tensor
 
 from tasuki.kernels import reference
 from tasuki.kernels.interface import AttentionShape, Norm
+from tasuki.kernels.tensors.eight_bit import FP8, quantize
+from tasuki.kernels.tensors.kernels import Formats
 from tasuki.kernels.tensors.operations import (
     NO_SLOT,
     AddNorm,
     Attention,
     Gate,
-    Pages,
+    Quantize,
     RotateStore,
     Sample,
     Spans,
 )
+from tasuki.kernels.tensors.paging import PageLayout
 
 # Each is of the largest value in its row. Rounding stays well below; a wrong index is far above.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+ONE_STEP = {FP8: 0.08, torch.int8: 0.01}  # by which two right kernels may round differently
 SETTINGS = (0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.8, 0), (1.3, 20, 0.9, 0.02)
 POOL_PAGES = 12
 
@@ -46,13 +50,18 @@ class Trials:
         shape: AttentionShape,
         widths: Widths,
         page_size: int,
-        dtype: torch.dtype,
+        formats: Formats,
         device: torch.device,
     ) -> None:
         self._shape = shape
         self._widths = widths
         self._page_size = page_size
-        self._dtype = dtype
+        self._formats = formats
+        self._dtype = formats.dtype
+        # Two layers, so that one layer's pages are strided as they are in use.
+        self._layout = PageLayout(
+            replace(shape, layers=2), page_size, formats.cache or formats.dtype
+        )
         self._device = device
         self._generator = torch.Generator().manual_seed(0)
 
@@ -65,6 +74,12 @@ class Trials:
         gate_up = self._random(3, 2 * self._widths.intermediate)
         self._compare([kernel(gate_up)], [reference.gate(gate_up)])
 
+    def quantize(self, kernel: Quantize) -> None:
+        if self._formats.multiplies_fp8:  # or the GPU may be unable to
+            rows = self._random(3, self._widths.intermediate)
+            codes, scales = kernel(rows)
+            self._compare([(codes.float() * scales).to(self._dtype)], [rows], ONE_STEP[FP8])
+
     def rotate_store(self, kernel: RotateStore) -> None:
         dim, size = self._shape.head_dim, self._page_size
         slots = self._indices([size - 1, 5 * size, NO_SLOT, POOL_PAGES * size - 1])
@@ -74,9 +89,13 @@ class Trials:
 
         def outcome(store: RotateStore) -> tuple[Tensor, Tensor]:
             written = pool.clone()
-            return store(qkv.clone(), rotation, norms, slots, _layer(written)), written
+            queries = store(qkv.clone(), rotation, norms, slots, self._layout.layers(written)[1])
+            every = self._indices(range(POOL_PAGES))
+            layers = [reference.read_pages(layer, every) for layer in self._layout.layers(written)]
+            return queries, torch.stack(layers).to(self._dtype)
 
-        self._compare(outcome(kernel), outcome(reference.rotate_store))
+        step = ONE_STEP.get(self._layout.dtype, 0)
+        self._compare(outcome(kernel), outcome(reference.rotate_store), step)
 
     def attend_prompts(self, kernel: Attention) -> None:
         size = self._page_size
@@ -99,8 +118,9 @@ class Trials:
             longest_query=max(counts),
             longest_context=max(lengths),
         )
-        queries, pages = self._qkv(sum(counts))[:, : self._shape.heads], _layer(self._pool())
-        expected = reference.attend(queries.float(), Pages(*(x.float() for x in pages)), spans)
+        queries = self._qkv(sum(counts))[:, : self._shape.heads]
+        pages = self._layout.layers(self._pool())[1]
+        expected = reference.attend(queries.float(), pages, spans)
         self._compare([kernel(queries, pages, spans)], [expected])
 
     def sample(self, kernel: Sample) -> None:
@@ -115,12 +135,14 @@ class Trials:
         if found != expected:
             raise Mismatch(f"it drew {found}, and the reference {expected}")
 
-    def _compare(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    def _compare(
+        self, found: Sequence[Tensor], expected: Sequence[Tensor], slack: float = 0
+    ) -> None:
         for ours, theirs in zip(found, expected, strict=True):
             if (ours.shape, ours.dtype) != (theirs.shape, self._dtype):
                 raise Mismatch(f"it gave {ours.dtype} of shape {tuple(ours.shape)}")
             errors = (ours.float() - theirs.float()).abs() / theirs.abs().amax(-1, keepdim=True)
-            if not (error := float(errors.max())) <= TOLERANCES[self._dtype]:
+            if not (error := float(errors.max())) <= TOLERANCES[self._dtype] + slack:
                 raise Mismatch(f"it differs from the reference by {error:.2g}")
 
     def _random(self, *shape: int) -> Tensor:
@@ -137,10 +159,13 @@ class Trials:
         return self._random(tokens, shape.heads + 2 * shape.kv_heads, shape.head_dim)
 
     def _pool(self) -> Tensor:
-        """With two layers, so that one layer's pages are strided as they are in use."""
-        shape = self._shape
-        return self._random(POOL_PAGES, 2, 2, self._page_size, shape.kv_heads, shape.head_dim)
-
-
-def _layer(pool: Tensor) -> Pages:
-    return Pages(*pool[:, 1].unbind(1))
+        pool = torch.zeros(
+            POOL_PAGES, self._layout.page_bytes, dtype=torch.uint8, device=self._device
+        )
+        for keys, values, scales in self._layout.layers(pool):
+            for kind, cells in enumerate((keys, values)):
+                new = self._random(*cells.shape)
+                if scales is not None:
+                    new, scales[:, kind, :, :, None] = quantize(new, cells.dtype)
+                cells.copy_(new)
+        return pool

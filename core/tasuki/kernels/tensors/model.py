@@ -11,8 +11,9 @@ from torch import Tensor
 from tasuki.kernels import noise
 from tasuki.kernels.interface import Batch, Capacity, Draw, Forward, Sampled
 from tasuki.kernels.tensors.inputs import InputBuffers, Inputs, leading_streams
-from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Pages
+from tasuki.kernels.tensors.operations import NO_SLOT, Operations
 from tasuki.kernels.tensors.ops import TensorOps
+from tasuki.kernels.tensors.paging import Pages
 from tasuki.kernels.tensors.stream import Stream, upload
 
 

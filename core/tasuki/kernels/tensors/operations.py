@@ -2,20 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
 from tasuki.kernels.interface import Norm
+from tasuki.kernels.tensors.paging import Pages
 
 NO_SLOT = -1  # a row of padding, whose key and value are stored nowhere
-
-
-class Pages(NamedTuple):
-    """One layer's views of the pool, each [pages, page size, kv heads, head dim]."""
-
-    keys: Tensor
-    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -35,6 +29,7 @@ AddNorm: TypeAlias = Callable[[Tensor, Tensor | None, Norm], tuple[Tensor, Tenso
 # (qkv, rotation, head norms, slots, pages) gives queries, [tokens, heads, head dim].
 RotateStore: TypeAlias = Callable[[Tensor, Tensor, tuple[Norm, Norm] | None, Tensor, Pages], Tensor]
 Attention: TypeAlias = Callable[[Tensor, Pages, Spans], Tensor]
+Quantize: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # to FP8, and a scale a row
 Gate: TypeAlias = Callable[[Tensor], Tensor]
 # (logits, a row of `Draw.settings` for each, a noise key for each) gives int32 tokens.
 Sample: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -49,4 +44,5 @@ class Operations:
     attend_prompts: Attention
     attend_streams: Attention  # one query a sequence
     gate: Gate
+    quantize: Quantize
     sample: Sample

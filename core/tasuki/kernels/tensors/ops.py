@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from tasuki.kernels.interface import Linear, Norm, Rotary
 from tasuki.kernels.tensors.inputs import Inputs
-from tasuki.kernels.tensors.operations import Operations, Pages
+from tasuki.kernels.tensors.operations import Operations
+from tasuki.kernels.tensors.paging import Pages
 
 
 class TensorOps:
@@ -25,7 +26,12 @@ class TensorOps:
         return torch.cat((angles.cos(), angles.sin()), dim=-1) * rotary.scale
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return functional.linear(x, layer.weight, layer.bias)
+        if layer.scales is None:
+            return functional.linear(x, layer.weight, layer.bias)
+        codes, scales = self._operations.quantize(x)
+        kind = x.dtype if x.is_cpu else torch.bfloat16  # the one that every GPU and torch can give
+        out = torch._scaled_mm(codes, layer.weight.T, scales, layer.scales, out_dtype=kind)
+        return out.to(x.dtype) if layer.bias is None else out.to(x.dtype) + layer.bias
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return self._operations.add_norm(x, residual, norm)

@@ -411,6 +411,8 @@ class WorkerStatus(_message.Message):
     BUSY_S_FIELD_NUMBER: _builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     LAST_STEP_S_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    RIGHT_GUESSES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     pages_in_use: _builtins.int
@@ -424,6 +426,8 @@ class WorkerStatus(_message.Message):
     computed_tokens: _builtins.int
     last_step_s: _builtins.float
     """Since its last step ended. Unset if it has run none."""
+    guesses: _builtins.int
+    right_guesses: _builtins.int
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]: ...
     def __init__(
@@ -440,10 +444,12 @@ class WorkerStatus(_message.Message):
         busy_s: _builtins.float = ...,
         computed_tokens: _builtins.int = ...,
         last_step_s: _builtins.float | None = ...,
+        guesses: _builtins.int = ...,
+        right_guesses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s", "last_step_s", b"last_step_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "last_step_s", b"last_step_s", "links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s", "busy_s", b"busy_s", "computed_tokens", b"computed_tokens", "guesses", b"guesses", "last_step_s", b"last_step_s", "links", b"links", "pages_cached", b"pages_cached", "pages_in_use", b"pages_in_use", "pages_total", b"pages_total", "preemptions", b"preemptions", "right_guesses", b"right_guesses", "running", b"running", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__last_step_s: _TypeAlias = _typing.Literal["last_step_s"]  # noqa: Y015
     _WhichOneofArgType__last_step_s: _TypeAlias = _typing.Literal["_last_step_s", b"_last_step_s"]  # noqa: Y015

@@ -1,0 +1,89 @@
+"""Speculation: rows of a step that guess a stream's next token, and sample the one after.
+
+A row counts only if the row before it sampled that very guess. Randomness comes from the seed and
+the position, so the text is what it would have been with no guesses.
+"""
+
+import heapq
+import operator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, islice, takewhile
+from typing import Protocol
+
+from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.sequence import Chunk, Sequence
+
+LONGEST_GUESS = 23
+
+
+class Guesser(Protocol):
+    """Both methods begin at the token after those that are known."""
+
+    @property
+    def guess_s(self) -> float:
+        """What making one guess costs."""
+
+    def chances(self, sequence: Sequence) -> Iterator[float]:
+        """That each guess would be right, if those before it are."""
+
+    def guess(self, counts: Mapping[Sequence, int]) -> Mapping[Sequence, list[int]]:
+        """At most so many for each, whose `chances` have just been asked for."""
+
+
+@dataclass(frozen=True)
+class Guessing:
+    guesser: Guesser
+    rows: int  # in a step, beside one for each sequence
+    context: int
+    cache: KvCache
+    pace: Pace
+
+    def plan(self, streams: list[Chunk]) -> list[Chunk]:
+        """For a step that has only these."""
+        if not (counts := self._worth_making([chunk.sequence for chunk in streams])):
+            return []
+        guesses = self.guesser.guess({s: _unread(s) + count for s, count in counts.items()})
+        rows = []
+        for sequence, tokens in guesses.items():
+            stops, start = sequence.request.stop_tokens, sequence.planned
+            run = tuple(takewhile(lambda x: x not in stops, tokens[_unread(sequence) :]))  # noqa: B023
+            rows += [
+                Chunk(sequence, start + n, start + n + 1, samples=True, guessed=run[: n + 1])
+                for n in range(len(run))
+            ]
+        return rows
+
+    def _worth_making(self, streams: list[Sequence]) -> Counter[Sequence]:
+        """The likeliest first, while each raises the tokens expected in a second. So the fuller the
+        batch, the surer a guess must be."""
+        chances = [
+            islice(accumulate(self.guesser.chances(s), operator.mul), _unread(s), None)
+            for s in streams
+        ]
+        offers = [(-next(each, 0), number) for number, each in enumerate(chances)]
+        heapq.heapify(offers)
+        counts, tokens, seconds = Counter[Sequence](), float(len(streams)), self.pace.step_s
+        while offers and counts.total() < self.rows:
+            negated, number = heapq.heappop(offers)
+            chance, sequence = -negated, streams[number]
+            position = sequence.planned + counts[sequence]
+            cost_s = self.pace.guess_s(position) + self.guesser.guess_s
+            if chance * seconds <= tokens * cost_s:
+                break
+            if counts[sequence] < LONGEST_GUESS and self._has_room(sequence, position):
+                counts[sequence] += 1
+                tokens, seconds = tokens + chance, seconds + cost_s
+                heapq.heappush(offers, (-next(chances[number], 0), number))
+        return counts
+
+    def _has_room(self, sequence: Sequence, position: int) -> bool:
+        wanted = not sequence.at_limit(position + 1, self.context)
+        return wanted and self.cache.grow(sequence, position + 1)
+
+
+def _unread(sequence: Sequence) -> int:
+    """Tokens that the step before this one is still sampling. Guesses for those go unused."""
+    return sequence.awaited - 1

@@ -1,0 +1,22 @@
+"""What a scheduler has on hand, and what it has done."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Totals:
+    preemptions: int = 0
+    steps: int = 0
+    busy_s: float = 0.0
+    computed_tokens: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
+
+
+@dataclass(kw_only=True)
+class Load(Totals):
+    running: int
+    waiting: int
+    pages_in_use: int
+    pages_cached: int
+    pages_total: int
