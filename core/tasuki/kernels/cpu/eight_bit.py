@@ -2,26 +2,32 @@
 
 A row of weights is words of four bytes, and then its float32 scale. The bytes have 128 added, since
 the processors' instruction wants one operand unsigned. A row of inputs is words of four signed
-bytes. Then for each block it has a scale, and what cancels those 128s.
+bytes. Then it has float32s: a scale for each block, and what cancels those 128s.
 """
 
+from typing import Any
+
 import torch
-from numpy import float32, int32
+from llvmlite import ir
+from numba import types
+from numpy import float32
 from torch import Tensor
 from torch.nn.functional import pad
 
 from tasuki.kernels.cpu.fixed_point import TINY
 from tasuki.kernels.cpu.native import (
+    F32,
+    I8,
+    I32,
     Array,
-    Pointer,
     advance,
     at,
     bytes_at,
+    call,
     compiled,
+    emit_splat,
+    emitted,
     floats_at,
-    inlined,
-    larger,
-    to_short,
 )
 from tasuki.kernels.cpu.program import Part, share
 
@@ -35,7 +41,7 @@ def weight_words(width: int) -> int:
 
 
 def input_words(width: int) -> int:
-    return -(-width // BLOCK) * (BLOCK_WORDS + 2)
+    return -(-width // BLOCK) * (BLOCK_WORDS + 1) + 1
 
 
 def fix_weights(weight: Tensor) -> Tensor:
@@ -48,32 +54,37 @@ def fix_weights(weight: Tensor) -> Tensor:
 
 @compiled
 def fix_inputs(part: Part, x: Array, out: Array) -> None:
-    whole, rest = divmod(x.shape[1], BLOCK)
+    blocks = -(-x.shape[1] // BLOCK)
     for row in share(part, len(x)):
-        source, codes = at(x, row), bytes_at(at(out, row))
-        notes = at(out, row, (whole + (rest > 0)) * BLOCK_WORDS)
-        for block in range(whole):
-            start = block * BLOCK
-            _fix_block(advance(source, start), BLOCK, advance(codes, start), notes, block)
-        if rest:
-            start = whole * BLOCK
-            _fix_block(advance(source, start), rest, advance(codes, start), notes, whole)
+        scales, total = floats_at(at(out, row, blocks * BLOCK_WORDS)), float32(0)
+        for block in range(blocks):
+            source, codes = at(x, row, block * BLOCK), at(out, row, block * BLOCK_WORDS)
+            total += _fix_block(source, x.shape[1] - block * BLOCK, codes, advance(scales, block))
+        scales[blocks] = float32(-OFFSET) * total
 
 
-@inlined
-def _fix_block(source: Pointer, count: int, codes: Pointer, notes: Pointer, block: int) -> None:
-    greatest, broken, total = float32(TINY), float32(0), int32(0)
-    for i in range(count):
-        greatest = larger(greatest, abs(source[i]))
-        broken += source[i] * float32(0)  # so that NaN goes through
-    inverse = float32(LARGEST) / greatest
-    for i in range(count):
-        codes[i] = code = to_short(source[i] * inverse)
-        total = int32(total + code)
-    for i in range(count, BLOCK):
-        codes[i] = 0
-    floats_at(notes)[2 * block] = greatest * float32(1 / LARGEST) + broken
-    notes[2 * block + 1] = -OFFSET * total
+_FLOATS = types.CPointer(types.float32)
+
+
+@emitted(types.float32, _FLOATS, types.int32, types.CPointer(types.int32), _FLOATS)
+def _fix_block(builder: Any, source: Any, left: Any, codes: Any, scale: Any) -> Any:
+    """Returns the sum of what the codes stand for. As a loop, it takes four times as long."""
+    floats, words = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
+    inside = builder.icmp_signed("<", words(list(range(BLOCK))), emit_splat(builder, left, words))
+    x = call(builder, f"llvm.masked.load.v{BLOCK}f32.p0", floats, source, inside, floats(None))
+    # Sizes are ordered as their bits, and NaN is above them all, so that it goes through.
+    sizes = builder.and_(builder.bitcast(x, words), words(0x7FFF_FFFF))
+    greatest = builder.bitcast(
+        call(builder, f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, sizes), F32
+    )
+    step = builder.fadd(builder.fmul(greatest, F32(1 / LARGEST)), F32(TINY))
+    scaled = builder.fmul(x, emit_splat(builder, builder.fdiv(F32(1), step), floats))
+    whole = call(builder, f"llvm.lrint.v{BLOCK}i32.v{BLOCK}f32", words, scaled)
+    narrow = builder.trunc(whole, ir.VectorType(I8, BLOCK))
+    builder.store(narrow, builder.bitcast(codes, narrow.type.as_pointer()), align=4)
+    builder.store(step, scale)
+    total = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, whole)
+    return builder.fmul(step, builder.sitofp(total, F32))
 
 
 @compiled

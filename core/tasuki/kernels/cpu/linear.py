@@ -2,7 +2,7 @@
 
 from tasuki.kernels.cpu.native import Array, advance, at, compiled, widened
 from tasuki.kernels.cpu.program import Part, share
-from tasuki.kernels.cpu.tile import LANES, PANEL, TILE_ROWS, multiply_tile
+from tasuki.kernels.cpu.tile import LANES, PANEL, multiply_tile
 
 PREFETCH_BYTES = 3072
 # With this many rows for each thread, it is quicker for each to read every weight than for rows to
@@ -11,14 +11,14 @@ BAND_ROWS = 48
 
 
 @compiled
-def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array) -> None:
+def linear(part: Part, x: Array, panels: Array, bias: Array, out: Array, height: int) -> None:
     """out = x @ weight.T + bias. `out` has room for whole panels, and `bias` may be empty."""
     depth, step = panels.shape[1], panels.strides[1]
     bands = max(min(part.threads, len(x) // BAND_ROWS), 1)
     for item in share(part, bands * len(panels)):
         band, panel = divmod(item, len(panels))
         first, last = len(x) * band // bands, len(x) * (band + 1) // bands
-        rows, tiles = last - first, -((first - last) // TILE_ROWS)
+        rows, tiles = last - first, -((first - last) // height)
         weights = at(panels, panel), at(panels, panel, 0, LANES), step
         for tile in range(tiles):
             top, bottom = first + rows * tile // tiles, first + rows * (tile + 1) // tiles

@@ -94,6 +94,11 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.int64), generate
 
 
+def emit_splat(builder: Any, scalar: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, vector.count)(None))
+
+
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     read, keep, data = I32(0), I32(3), I32(1)
     address = builder.bitcast(pointer, I8.as_pointer())

@@ -1,14 +1,14 @@
 """The forms that a weight matrix may be kept in: panels that are read once from end to end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from tasuki.kernels.cpu import eight_bit, fixed_point, linear
-from tasuki.kernels.cpu.tile import PANEL
+from tasuki.kernels.cpu.tile import PANEL, TILE_ROWS
 from tasuki.kernels.interface import StoredMatrix
 
 PANELS_AT_A_TIME = 4  # so that the working copies stay in the cache
@@ -22,6 +22,7 @@ class Packing:
     embed: Callable[..., None]
     # For weights that are integers: the kernel that makes their inputs so, and a row's words.
     fix_inputs: tuple[Callable[..., None], Callable[[int], int]] | None = None
+    tile_rows: int = TILE_ROWS
 
     def shape(self, matrix: StoredMatrix) -> tuple[int, int, int]:
         return -(-matrix.outputs // PANEL), self.words(matrix.inputs), PANEL
@@ -44,7 +45,8 @@ def _as_integers(dtype: torch.dtype, form: ModuleType) -> Packing:
     return Packing(dtype, form.weight_words, form.fix_weights, form.embed, inputs)
 
 
-INT8 = _as_integers(torch.uint32, eight_bit)
+# Its blocks are so short that the sums between them must stay in registers too.
+INT8 = replace(_as_integers(torch.uint32, eight_bit), tile_rows=-(-TILE_ROWS // 2))
 FOR_STORED = {
     torch.bfloat16: _as_integers(torch.int32, fixed_point),
     torch.float16: _as_it_is(torch.uint16),  # numba has no 16-bit floats

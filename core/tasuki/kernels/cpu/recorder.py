@@ -85,14 +85,15 @@ class Recorder:
 
     def linear(self, x: Live, layer: Linear) -> Live:
         out = self._rows(x, layer.outputs)
-        if fixing := packing.OF_PACKED[layer.weight.dtype].fix_inputs:
-            fix, words = fixing
+        form = packing.OF_PACKED[layer.weight.dtype]
+        if form.fix_inputs:
+            fix, words = form.fix_inputs
             held = self._rows(x, words(layer.inputs))
             floats, x = x, Live(held.array.view(np.int32), x.count)
             self.program.add(fix, floats, x, row_ns=layer.inputs / ELEMENTS_PER_NS)
         self.program.add(
             linear.linear,
-            *(x, layer.weight.numpy(), _vector(layer.bias), out),
+            *(x, layer.weight.numpy(), _vector(layer.bias), out, form.tile_rows),
             fixed_ns=layer.weight.nbytes / BYTES_PER_NS,
             row_ns=layer.weight.numel() / PRODUCTS_PER_NS,
         )

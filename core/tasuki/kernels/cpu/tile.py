@@ -25,6 +25,7 @@ from tasuki.kernels.cpu.native import (
     call,
     emit_prefetch,
     emit_scale,
+    emit_splat,
     intrinsic,
 )
 
@@ -138,8 +139,7 @@ class _Tile:
 
     def _splat(self, row: Any, vector: Any, index: Any) -> Any:
         scalar = self._builder.load(self._element(row, vector.element, index))
-        first = self._builder.insert_element(vector(ir.Undefined), scalar, I32(0))
-        return self._builder.shuffle_vector(first, first, WORDS(None))
+        return emit_splat(self._builder, scalar, vector)
 
 
 class _FixedTile(_Tile):
@@ -197,16 +197,17 @@ class _FixedTile(_Tile):
 
 class _ByteTile(_FixedTile):
     def _multiply(self, a_rows: list[Any]) -> list[Any]:
-        builder, sums = self._builder, self._zeros(FLOATS, a_rows)
-        words, size = builder.sub(self._depth, I64(1)), I64(eight_bit.BLOCK_WORDS)
-        with _rolled_loop(builder, builder.udiv(words, size)) as block:
-            first, notes = builder.mul(block, size), builder.add(words, builder.add(block, block))
-            offsets = [self._splat(row, WORDS, builder.add(notes, I64(1))) for row in a_rows]
-            exact = [cgutils.alloca_once_value(builder, x) for x in offsets for _ in range(2)]
+        builder, size = self._builder, I64(eight_bit.BLOCK_WORDS)
+        words = builder.sub(self._depth, I64(1))
+        blocks = builder.udiv(words, size)
+        offsets = [self._splat(row, FLOATS, builder.add(words, blocks)) for row in a_rows]
+        sums = [cgutils.alloca_once_value(builder, each) for each in offsets for _ in range(2)]
+        with _rolled_loop(builder, blocks) as block:
+            first, exact = builder.mul(block, size), self._zeros(WORDS, a_rows)
             b, ahead = ([*self._halves(x, first), x[2]] for x in (self._b, self._ahead))
             self._add_run(exact, a_rows, first, size, b, ahead)
             for index, total in enumerate(sums):
-                scale = self._splat(a_rows[index // 2], FLOATS, notes)
+                scale = self._splat(a_rows[index // 2], FLOATS, builder.add(words, block))
                 self._add_product(total, scale, builder.sitofp(builder.load(exact[index]), FLOATS))
         return self._scaled(sums, words)
 
