@@ -18,8 +18,7 @@ from tasuki import host
 from tasuki.kernels.cpu import program
 from tasuki.kernels.cpu.cores import DECODING, IDLE, PREFILLING, CoreBoard, allowance
 from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
-from tasuki.kernels.cpu.program import Program
-from tasuki.kernels.cpu.recorder import live
+from tasuki.kernels.cpu.program import Program, live
 from tasuki.kernels.cpu.team import Team
 from tasuki.kernels.interface import AttentionShape, Batch, Capacity, StoredMatrix
 from tasuki.settings import Role

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Below this, dividing logits by the temperature only amplifies rounding.
 GREEDY_BELOW = 1e-5
+MOST_RIVALS = 20
+LEAST_LOGPROB = -9999.0  # JSON has no infinity, and no NaN
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,10 @@ class Score(NamedTuple):
 
     tokens: tuple[int, ...]
     logprobs: tuple[float, ...]
+
+    @staticmethod
+    def floored(tokens: list[int], logprobs: list[float]) -> "Score":
+        return Score(tuple(tokens), tuple(max(LEAST_LOGPROB, each) for each in logprobs))
 
 
 class Finish(StrEnum):

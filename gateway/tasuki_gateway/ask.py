@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
+from tasuki.request import MOST_RIVALS
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.fields import Json, check_json
 
@@ -21,7 +22,7 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=LONGEST_STOP)]
 Stops = Annotated[list[Stop], Meta(max_length=MOST_STOPS)]
 TokenCount = Annotated[int, Meta(ge=1)]
-Rivals = Annotated[int, Meta(ge=0, le=20)]
+Rivals = Annotated[int, Meta(ge=0, le=MOST_RIVALS)]
 ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]{1,256}\Z")]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Prompt: TypeAlias = str | list[int]

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled
+from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled, Wanted
 from tasuki.model.penalties import History, penalise
-from tasuki.model.scoring import Scorer, Wanted
 from tasuki.model.steering import FORBIDDING, add_biases, keep_only
 from tasuki.request import Score
 from tasuki.scheduling.sequence import Chunk, Sequence
@@ -26,7 +25,6 @@ class Runner:
     def __init__(self, model: Model, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
-        self._scorer = Scorer()
         self._sampled: Sampled | None = None
         self._places: dict[Sequence, int] = {}  # of each sequence's token in `_sampled`
 
@@ -36,7 +34,8 @@ class Runner:
         logits = self._model.forward(make_batch(plan, self._page_size, carried))
         sampling = [chunk for chunk in plan if chunk.samples]
         wanted = _scores_wanted(plan, sampling)
-        finish = self._scorer.begin(logits, wanted) if wanted else None
+        # Before penalties, biases and grammars: a score is the model's own.
+        finish = self._model.score(wanted) if wanted else None
         self._penalise(logits, sampling, carried)
         self._steer(logits, sampling, carried)
         draws = [Draw(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]

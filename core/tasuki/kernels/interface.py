@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tasuki.request import Sampling
+from tasuki.request import Sampling, Score
 
 Indices: TypeAlias = NDArray[np.int32]
 Rows = TypeVar("Rows")  # activations, one row a token, in whatever form the kernels keep them
@@ -146,11 +146,25 @@ class Sampled:
         return [None if token == NOT_FINITE else token for token in self.wait().tolist()]
 
 
+class Wanted(NamedTuple):
+    """A row of logits that is to give a score."""
+
+    row: int
+    rivals: int
+    token: int | None  # None for the one that will be sampled from this row
+
+
+Scoring: TypeAlias = Callable[[Tensor], Callable[[], list[Score]]]  # given the sampled tokens
+
+
 class Model(Protocol):
     """A decoder that is bound to its kernels and its pages. Its calls need not wait for them."""
 
     def forward(self, batch: Batch) -> Tensor:
         """The picked rows' float32 logits, which may be changed in place before `sample`."""
+
+    def score(self, wanted: Sequence[Wanted]) -> Scoring:
+        """From the last logits as they are now. Rows are in order, and sampled ones come first."""
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         """A token for each of the first rows of the last logits."""

@@ -12,6 +12,7 @@ from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.headroom import Headroom
 from tasuki.kernels.cpu.program import Live, Program, zeros
 from tasuki.kernels.cpu.recorder import Recorder
+from tasuki.kernels.cpu.scoring import CpuScorer
 from tasuki.kernels.cpu.team import Team
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import (
@@ -23,7 +24,9 @@ from tasuki.kernels.interface import (
     Linear,
     Model,
     Sampled,
+    Scoring,
     StoredMatrix,
+    Wanted,
 )
 
 LOOK_AGAIN_S = 0.1
@@ -80,6 +83,7 @@ class CpuModel:
         self._logits = logits
         self._board = board
         self._team = Team(board)
+        self._scorer = CpuScorer(logits.array, self._team)
         rows, vocabulary = logits.array.shape
         self._settings = zeros(rows, 4, dtype=np.float64)
         self._keys, self._tokens = zeros(rows, dtype=np.int64), zeros(rows, dtype=np.int64)
@@ -102,6 +106,9 @@ class CpuModel:
         self._headroom.note(batch)
         self._team.run(self._recorder.program)
         return torch.from_numpy(self._logits.array[: len(batch.picks)])
+
+    def score(self, wanted: Sequence[Wanted]) -> Scoring:
+        return self._scorer.begin(wanted)
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         for row, draw in enumerate(draws):

@@ -64,6 +64,10 @@ class Live:
         self.array[tuple(map(slice, rows.shape))] = rows
 
 
+def live(*shape: int, dtype: Any) -> Live:
+    return Live(zeros(*shape, dtype=dtype), np.zeros(1, np.int64))
+
+
 Argument: TypeAlias = Live | Array | int | float
 
 

@@ -2,14 +2,13 @@
 
 import weakref
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tasuki.kernels.cpu import attention, linear, packing, rowwise, spans, storing
 from tasuki.kernels.cpu.native import Array
-from tasuki.kernels.cpu.program import Live, Program, zeros
+from tasuki.kernels.cpu.program import Live, Program, live, zeros
 from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
 from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, Norm, Rotary
 
@@ -20,10 +19,6 @@ ELEMENTS_PER_NS = 2
 ATTENTION_ROW_NS = 20_000
 
 FLOATS_IN_CACHE_LINE = 16
-
-
-def live(*shape: int, dtype: Any) -> Live:
-    return Live(zeros(*shape, dtype=dtype), np.zeros(1, np.int64))
 
 
 class Recorder:

@@ -6,6 +6,8 @@ threads, each in one tile with the other streams that have the same pages there.
 """
 
 import math
+from collections import defaultdict
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -34,46 +36,32 @@ def most_entries(tokens: int, sequences: int, context: int) -> int:
 
 
 def divide(batch: Batch) -> Division:
-    sizes = np.diff(batch.starts)
-    streams = np.flatnonzero(sizes == 1)
-    rows = batch.starts[streams]
-    counts = np.ones(len(batch.tokens), np.int32)
-    counts[rows] = batch.positions[rows] // SPAN + 1
-    partials = np.concatenate(([0], np.cumsum(counts)))
-
-    jobs, entries = _stream_jobs(batch, streams, counts[rows], partials)
-    if len(streams) < len(sizes):
-        # Every row is an entry, so that those of prompts need no numbers of their own.
-        every = np.stack((np.arange(len(counts)), partials[:-1]), axis=1)
-        jobs[:, :SEQUENCE] += len(every)
-        jobs = np.concatenate((_prompt_jobs(batch, np.flatnonzero(sizes > 1)), jobs))
-        entries = np.concatenate((every, entries))
-    return Division(jobs, entries, partials)
-
-
-def _prompt_jobs(batch: Batch, prompts: Array) -> Array:
-    starts, jobs = batch.starts.tolist(), []
-    for sequence in prompts.tolist():
-        for first in range(starts[sequence], starts[sequence + 1], BLOCK_TOKENS):
-            last = min(first + BLOCK_TOKENS, starts[sequence + 1])
-            jobs.append((first, last, sequence, 0, int(batch.positions[last - 1]) + 1))
-    return np.array(jobs)
-
-
-def _stream_jobs(
-    batch: Batch, streams: Array, spans: Array, partials: Array
-) -> tuple[Array, Array]:
-    """Two sequences have a page in common only if they are the same up to its end."""
-    sequences = np.repeat(streams, spans)
-    rows = batch.starts[sequences]
-    span = np.arange(len(rows)) - np.repeat(np.cumsum(spans) - spans, spans)
-    ends = np.minimum((span + 1) * SPAN, batch.positions[rows] + 1)
-    last_pages = batch.page_table[sequences, (ends - 1) // PAGE_SIZE]
-    order = np.argsort(last_pages)
-
-    ranked, places = last_pages[order], np.arange(len(order))
-    firsts = np.flatnonzero((places - np.searchsorted(ranked, ranked)) % BLOCK_TOKENS == 0)
-    leaders, lasts = order[firsts], np.append(firsts, len(order))[1:]
-    furthest = np.maximum.reduceat(ends[order], firsts)  # a stream's guesses share its last page
-    jobs = firsts, lasts, sequences[leaders], span[leaders] * SPAN, furthest
-    return np.array(jobs).T, np.array((rows, partials[rows] + span)).T[order]
+    """In plain Python, which for the usual batch is quicker than numpy's calls."""
+    positions, partials = batch.positions.tolist(), [0]
+    jobs: list[tuple[int, ...]] = []
+    entries: list[tuple[int, int]] = []
+    # Two sequences have a page in common only if they are the same up to its end. A stream's
+    # guesses have its last page too, and end further into it.
+    by_last_page: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
+    for sequence, (first, last) in enumerate(pairwise(batch.starts.tolist())):
+        partial = partials[-1]
+        if last - first > 1:
+            for top in range(first, last, BLOCK_TOKENS):
+                rows, entry = range(top, min(top + BLOCK_TOKENS, last)), len(entries) + top - first
+                jobs.append((entry, entry + len(rows), sequence, 0, positions[rows[-1]] + 1))
+            entries += zip(range(first, last), count(partial))
+            partials += range(partial + 1, partial + 1 + last - first)
+            continue
+        for start in range(0, positions[first] + 1, SPAN):
+            end = min(start + SPAN, positions[first] + 1)
+            page = batch.page_table.item(sequence, (end - 1) // PAGE_SIZE)
+            by_last_page[page].append((end, start, sequence, first, partial))
+            partial += 1
+        partials.append(partial)
+    for alike in by_last_page.values():
+        end, start, sequence, *_ = max(alike)
+        for top in range(0, len(alike), BLOCK_TOKENS):
+            block = [(row, partial) for *_, row, partial in alike[top : top + BLOCK_TOKENS]]
+            jobs.append((len(entries), len(entries) + len(block), sequence, start, end))
+            entries += block
+    return Division(np.array(jobs), np.array(entries), np.array(partials))

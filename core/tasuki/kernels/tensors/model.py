@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from tasuki.kernels import noise
-from tasuki.kernels.interface import Batch, Capacity, Draw, Forward, Sampled
+from tasuki.kernels.interface import Batch, Capacity, Draw, Forward, Sampled, Scoring, Wanted
 from tasuki.kernels.tensors.inputs import InputBuffers, Inputs, leading_streams
 from tasuki.kernels.tensors.operations import NO_SLOT, Operations
 from tasuki.kernels.tensors.ops import TensorOps
 from tasuki.kernels.tensors.paging import Pages
+from tasuki.kernels.tensors.scoring import begin_scoring
 from tasuki.kernels.tensors.stream import Stream, upload
 
 
@@ -61,6 +62,9 @@ class TensorModel:
         else:
             self._run(inputs)
         return self._logits[: len(batch.picks)]
+
+    def score(self, wanted: Sequence[Wanted]) -> Scoring:
+        return begin_scoring(self._logits, wanted)
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         device = self._stream.device

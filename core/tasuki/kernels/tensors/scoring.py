@@ -1,46 +1,23 @@
-"""Log probabilities as the model gives them: before penalties, biases, grammars and filters."""
+"""Log probabilities on tensors. Nothing here waits for the device until they are read."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tasuki.kernels.interface import Scoring, Wanted
 from tasuki.kernels.tensors.stream import download, upload
 from tasuki.request import Score
 
-FLOOR = -9999.0  # JSON has no infinity, and no NaN
 BLOCK = 128
 
-Finish: TypeAlias = Callable[[Tensor], Callable[[], list[Score]]]  # given the sampled tokens
 
-
-class Wanted(NamedTuple):
-    row: int
-    rivals: int
-    token: int | None  # None for the one that will be sampled from this row
-
-
-class Scorer:
-    """Nothing here waits for the device until scores are read."""
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(0, 0)  # kept, since fresh memory costs more than the arithmetic
-
-    def begin(self, logits: Tensor, wanted: Sequence[Wanted]) -> Finish:
-        """Before the logits are changed. Rows are in order, and those that sample come first."""
-        if len(self._memory) < len(wanted):
-            self._memory = logits.new_empty(len(wanted), logits.shape[1])
-        logprobs, rows = self._memory[: len(wanted)], [each.row for each in wanted]
-        if logits.is_cpu:  # a row at a time stays in the cache
-            for row, out in zip(rows, logprobs, strict=True):
-                torch.log_softmax(logits[row], 0, out=out)
-        else:
-            torch.log_softmax(logits[upload(np.array(rows), logits.device)], 1, out=logprobs)
-        return partial(_finish, logprobs, wanted)
+def begin_scoring(logits: Tensor, wanted: Sequence[Wanted]) -> Scoring:
+    rows = upload(np.array([each.row for each in wanted]), logits.device)
+    return partial(_finish, logits[rows].log_softmax(1), wanted)
 
 
 def _finish(
@@ -58,8 +35,7 @@ def _finish(
     def read() -> list[Score]:
         rows = zip(wanted, *(copy().tolist() for copy in copies), strict=True)
         return [
-            Score(tuple(ids[: x.rivals + 1]), tuple(max(FLOOR, p) for p in values[: x.rivals + 1]))
-            for x, ids, values in rows
+            Score.floored(ids[: x.rivals + 1], values[: x.rivals + 1]) for x, ids, values in rows
         ]
 
     return read
