@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pydoc_data.topics import topics
+from timeit import timeit
 
 import aiohttp
 import numpy as np
@@ -17,6 +18,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.client import CLOCK, connect, stream
 from tasuki import host
+from tasuki_gateway.metrics import Metrics, ModelMetrics
 from tasuki_loadtest.figures import gaps_ms
 from tests.support.cluster import SECRET, Cluster, Gateway
 from tests.support.server import HELLO, Process, Server, wait_for
@@ -121,6 +123,25 @@ def huge_prompt(characters: int = 460_000, step_ms: float = 5, times: int = 10):
             ).T
             usual, worst = np.percentile(gaps - step_ms, [50, 100])
             print(f"{name}, {tokens[0]:,.0f} tokens: delay {usual:.1f} ms, at most {worst:.1f}")
+
+
+@app.command()
+def metrics(scrapes: int = 200, every_s: float = 5):
+    """A step's share of a token's recording and of scraping. Workers record only two sums."""
+    recorded, count = ModelMetrics(Metrics(), SMOL), 100_000
+    token_s = timeit(lambda: recorded.next_token(time.monotonic(), 0.005), number=count) / count
+    with Server(SMOL, "--speculate", "off") as server:
+        server.text("Hello", max_tokens=300, ignore_eos=True)
+        worker, processes = server.worker("decode"), server.children()
+        before = cpu_s(*processes)
+        for _ in range(scrapes):
+            server.call("/metrics")
+        scrape_s = (cpu_s(*processes) - before) / scrapes
+    step_s = worker["busy_s"] / worker["steps"]
+    print(
+        f"a token: {token_s * 1e6:.1f} µs, {token_s / step_s:.3%} of a {step_s * 1e3:.1f} ms step"
+    )
+    print(f"a scrape: {scrape_s * 1e3:.1f} ms, {scrape_s / every_s:.2%} of a core")
 
 
 @app.command()

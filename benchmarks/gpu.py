@@ -46,7 +46,8 @@ def measure_device(device: torch.device, size: int) -> tuple[float, float]:
 @contextmanager
 def serving(model: Path, device: str, *options: str) -> Iterator[str]:
     command = [sys.executable, "-m", "tasuki", "serve", str(model), "--random-weights"]
-    command += ["--device", device, "--port", "0", "--grpc-port", "0", *options]
+    command += ["--device", device, "--speculate", "off"]  # random weights repeat themselves
+    command += ["--port", "0", "--grpc-port", "0", *options]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server,
@@ -87,9 +88,7 @@ def first_two_ms(url: str, spec: ModelSpec) -> tuple[float, float]:
     return median(map(first_token_ms, streams)), seconds * 1000
 
 
-def limits(
-    spec: ModelSpec, bandwidth: float, rate: float, clients: int
-) -> tuple[float, float, float]:
+def limits(spec: ModelSpec, bandwidth: float, rate: float, clients: int) -> tuple[float, ...]:
     """By arithmetic, in the table's order. Bytes bound decode, and products bound prefill."""
     table = spec.vocab_size * spec.hidden_size
     weights = spec.parameters - (0 if spec.tie_word_embeddings else table)
@@ -103,7 +102,8 @@ def limits(
     cache = clients * 1.5 * SATURATED_LENGTH * layers * 2 * spec.num_key_value_heads * dim
     step_s = max(2 * weights / bandwidth, 2 * weights * clients / rate) + 2 * cache / bandwidth
     request_s = prefill_s(SATURATED_LENGTH) + SATURATED_LENGTH * step_s / clients
-    return bandwidth / (2 * weights), prefill_s(PROMPT) * 1000, SATURATED_LENGTH / request_s
+    lone = bandwidth / (2 * weights), bandwidth / (weights + table)  # the head stays 16-bit
+    return *lone, prefill_s(PROMPT) * 1000, SATURATED_LENGTH / request_s
 
 
 def main(model: Path = LLAMA_8B, device: str = "cuda:0", clients: int = 256) -> None:
@@ -114,10 +114,11 @@ def main(model: Path = LLAMA_8B, device: str = "cuda:0", clients: int = 256) -> 
         crowd = asyncio.run(run(url, spec, clients, 2, (SATURATED_LENGTH, SATURATED_LENGTH)))
     with serving(model, device, "--prefill", "0") as url:
         _, combined_second_ms = first_two_ms(url, spec)
+    with serving(model, device, "--prefill", "0", "--quantize", "fp8" if on_gpu else "int8") as url:
+        _warm_up, quantized = asyncio.run(run(url, spec, 1, 2, (128, 512)))
     # Last, so that this process holds none of the memory that the servers size their pools by.
     bandwidth, rate = measure_device(torch.device(device), 8192 if on_gpu else 512)
 
-    lone_rate = 1000 / per_token_ms(lone)
     crowd_s = max(s.arrivals[-1] for s in crowd) - min(s.sent for s in crowd)
     name = torch.cuda.get_device_name(device) if on_gpu else device
     title = f"{name}: copies {bandwidth / 1e9:,.0f} GB/s, multiplies {rate / 1e12:,.1f} TFLOP/s"
@@ -125,18 +126,20 @@ def main(model: Path = LLAMA_8B, device: str = "cuda:0", clients: int = 256) -> 
     for row in zip(
         (
             "one stream, tokens a second",
+            "the same with 8-bit weights",
             f"first token of {PROMPT:,}, ms",
             f"{clients} streams of 1,000 in and 1,000 out, tokens a second",
             "added by the handoff to the first two tokens, ms",
         ),
         (
-            lone_rate,
+            1000 / per_token_ms(lone),
+            1000 / per_token_ms(quantized),
             first_ms,
             sum(map(tokens_out, crowd)) / crowd_s,
             second_ms - combined_second_ms,
         ),
         (*limits(spec, bandwidth, rate, clients), 0),
-        (170, 60, 8000, 3),
+        (170, 260, 60, 8000, 3),
         strict=True,
     ):
         table.add_row(row[0], *(f"{figure:,.1f}" for figure in row[1:]))

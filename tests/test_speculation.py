@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
-from tasuki.scheduling.guessing import LONGEST_GUESS, Guessing
+from tasuki.scheduling.guessing import MOST_ADDED, Guessing
 from tasuki.scheduling.lookup import LONGEST_MATCH, Lookup, Match
-from tasuki.scheduling.pace import Pace
+from tasuki.scheduling.pace import GUESS_COST, Pace
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sequence import Sequence
 from tasuki.scheduling.steps import Limits
@@ -81,7 +81,7 @@ def guesses_in_each_step(streams, answer, prompt_waits=False):
 
 def test_guesses_follow_their_record_and_the_batchs_slack():
     alone = guesses_in_each_step(1, lambda n: n)
-    assert len(alone) < 25 and max(alone) > LONGEST_GUESS / 2
+    assert len(alone) < 25 and max(alone) == int(MOST_ADDED * 0.005 / (GUESS_COST * 0.0002))
     pairs = guesses_in_each_step(1, lambda n: (n // 2 * 74 + n % 2 * 7) % 200)  # never right
     assert sum(pairs) < 15 and not any(pairs[30:])
     shaky = lambda n: n if n % 4 else 999 - n  # noqa: E731
@@ -105,8 +105,8 @@ def free_guesses(monkeypatch):
     """A tiny model's steps are too quick for any guess to pay."""
     worth_making = Guessing._worth_making
 
-    def always(self, streams):
-        return worth_making(replace(self, pace=Pace(1, 0.01, 1e9)), streams)
+    def always(self, *given):
+        return worth_making(replace(self, pace=Pace(1, 0.01, 1e9)), *given)
 
     monkeypatch.setattr(Guessing, "_worth_making", always)
 

@@ -7,6 +7,7 @@ import torch
 
 from tasuki.engine.loop import Engine
 from tasuki.engine.runner import Runner
+from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.pace import Pace
@@ -63,6 +64,19 @@ def test_the_whole_engine_on_triton_gives_the_references_tokens(tiny, oracle, fa
     oracle(folder).assert_greedy(requests[0].prompt, found[0])
 
 
+@pytest.mark.parametrize("formats", [{"cache": FP8}, {"cache": torch.int8}, {"quantizes": True}])
+def test_a_model_in_8_bits_on_triton_is_as_near_as_the_references(tiny, formats):
+    def logits(kernels, **options):
+        model = BareModel(tiny("whole-tiles"), kernels, **options)
+        sequence = model.sequence(random_tokens(24))
+        model.run(sequence.plan_to(19))
+        rows = [replace(sequence.plan_to(end), samples=True) for end in range(20, 25)]
+        return model.run(*rows).cpu()  # as a stream's guesses are run, in a graph
+
+    exact, ours = logits("reference"), logits(triton_kernels, graphs=True, **formats)
+    assert 0 < (ours - exact).norm() < 1.5 * (logits("reference", **formats) - exact).norm()
+
+
 def test_a_step_is_launched_before_the_tokens_of_the_last_are_read(tiny):
     bare, order = BareModel(tiny("llama"), padded_kernels, graphs=True), []
     sample = bare.model.sample
@@ -92,4 +106,4 @@ def test_nothing_waits_for_the_gpu_until_tokens_are_read(tiny):
         _, sampled = (runner.launch((sequence.plan_to(sequence.length),)) for _ in range(2))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sampled.read()[0] is not None
+    assert sampled.sampled.read()[0] is not None

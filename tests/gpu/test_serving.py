@@ -91,4 +91,4 @@ def test_the_gpu_benchmark_runs_to_its_table(tiny, tmp_path):
     edit_json(tmp_path / "config.json", max_position_embeddings=4096)
     options = "--model", tmp_path, "--device", "cpu", "--clients", "2"
     table = subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", *options], text=True)
-    assert "GB/s" in table and "added by the handoff" in table
+    assert "GB/s" in table and "added by the handoff" in table and "8-bit weights" in table

@@ -17,6 +17,9 @@ from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.sequence import Chunk, Sequence
 
 LONGEST_GUESS = 23
+# A stream pauses for as long as a step takes, so these bound what guesses add, in plain steps.
+MOST_ADDED, MOST_DRAFTING = 0.8, 2.0
+MOST_ADDED_IN_HANDOFF = 0.1  # the peer may have some of our cores, and then rows cost far more
 
 
 class Guesser(Protocol):
@@ -41,9 +44,10 @@ class Guessing:
     cache: KvCache
     pace: Pace
 
-    def plan(self, streams: list[Chunk]) -> list[Chunk]:
+    def plan(self, streams: list[Chunk], in_handoff: bool) -> list[Chunk]:
         """For a step that has only these."""
-        if not (counts := self._worth_making([chunk.sequence for chunk in streams])):
+        slack = MOST_ADDED_IN_HANDOFF if in_handoff else MOST_ADDED
+        if not (counts := self._worth_making([chunk.sequence for chunk in streams], slack)):
             return []
         guesses = self.guesser.guess({s: _unread(s) + count for s, count in counts.items()})
         rows = []
@@ -56,7 +60,7 @@ class Guessing:
             ]
         return rows
 
-    def _worth_making(self, streams: list[Sequence]) -> Counter[Sequence]:
+    def _worth_making(self, streams: list[Sequence], slack: float) -> Counter[Sequence]:
         """The likeliest first, while each raises the tokens expected in a second. So the fuller the
         batch, the surer a guess must be."""
         chances = [
@@ -65,17 +69,20 @@ class Guessing:
         ]
         offers = [(-next(each, 0), number) for number, each in enumerate(chances)]
         heapq.heapify(offers)
-        counts, tokens, seconds = Counter[Sequence](), float(len(streams)), self.pace.step_s
+        counts, tokens, step_s = Counter[Sequence](), float(len(streams)), self.pace.step_s
+        rows_s = drafting_s = 0.0
         while offers and counts.total() < self.rows:
             negated, number = heapq.heappop(offers)
             chance, sequence = -negated, streams[number]
             position = sequence.planned + counts[sequence]
-            cost_s = self.pace.guess_s(position) + self.guesser.guess_s
-            if chance * seconds <= tokens * cost_s:
+            row_s, draft_s = self.pace.guess_s(position), self.guesser.guess_s
+            pays = chance * (step_s + rows_s + drafting_s) > tokens * (row_s + draft_s)
+            fits = rows_s + row_s <= slack * step_s and drafting_s < MOST_DRAFTING * step_s
+            if not (pays and fits):
                 break
             if counts[sequence] < LONGEST_GUESS and self._has_room(sequence, position):
                 counts[sequence] += 1
-                tokens, seconds = tokens + chance, seconds + cost_s
+                tokens, rows_s, drafting_s = tokens + chance, rows_s + row_s, drafting_s + draft_s
                 heapq.heappush(offers, (-next(chances[number], 0), number))
         return counts
 

@@ -9,7 +9,7 @@ from tasuki.scheduling.sequence import Sequence
 LARGEST_VOCABULARY = 0x110000  # each token is one character
 LONGEST_MATCH = 16
 # That a match of 1, 2 to 3, 4 to 7, 8 to 15, or more tokens goes on, until a request shows its own.
-FIRST_CHANCES = 0.1, 0.25, 0.5, 0.75, 0.85
+FIRST_CHANCES = 0.04, 0.2, 0.5, 0.75, 0.85
 LEARNING_RATE = 0.12
 
 

@@ -131,7 +131,7 @@ class Scheduler:
         guessing = any(chunk.guessed for plan in self._in_flight for chunk in plan)
         if guessing or not (self._make_room() and self._admit(now)):
             return ()
-        plan = self._planner.plan(self._wanting())
+        plan = self._planner.plan(self._wanting(), in_handoff=bool(self._fetching))
         for chunk in plan:
             chunk.sequence.start(now)
             self._offer(chunk.sequence)

@@ -30,7 +30,7 @@ class StepPlanner:
     turns: Turns
     guessing: Guessing | None
 
-    def plan(self, wanting: list[Sequence]) -> Plan:
+    def plan(self, wanting: list[Sequence], in_handoff: bool) -> Plan:
         """Every stream has a token, and prompts have the budget. Batch work has all that only when
         it is alone. Otherwise it has the rows that hide in the time that reading weights takes.
         Guesses are only for a step that has no prompt waiting on it."""
@@ -40,7 +40,7 @@ class StepPlanner:
         spare = self.limits.sequences - len(wanting)
         prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk, spare))
         if self.guessing and streams and not prompts:
-            streams += self.guessing.plan(streams)
+            streams += self.guessing.plan(streams, in_handoff)
         if len(foremost) < len(wanting):
             used = sum(chunk.end - chunk.start for chunk in streams + prompts)
             rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used
