@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled, Wanted
 from tasuki.model.penalties import History, penalise
-from tasuki.model.steering import FORBIDDING, add_biases, keep_only
+from tasuki.model.steering import FORBIDDING, add_biases
 from tasuki.request import Score
 from tasuki.scheduling.sequence import Chunk, Sequence
 from tasuki.scheduling.steps import Plan
@@ -78,7 +78,7 @@ class Runner:
         if biases:
             add_biases(logits, biases)
         if allowed:
-            keep_only(logits, allowed)
+            self._model.keep_only(allowed)
 
 
 def _is_carried(chunk: Chunk) -> bool:

@@ -166,6 +166,9 @@ class Model(Protocol):
     def score(self, wanted: Sequence[Wanted]) -> Scoring:
         """From the last logits as they are now. Rows are in order, and sampled ones come first."""
 
+    def keep_only(self, allowed: Mapping[int, bytes]) -> None:
+        """Each of these rows of the last logits has a bit for each token."""
+
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         """A token for each of the first rows of the last logits."""
 

@@ -1,9 +1,8 @@
 """What a request does to its logits beside penalties. Nothing here waits for the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tasuki.kernels.tensors.stream import upload
@@ -19,11 +18,3 @@ def add_biases(logits: Tensor, biases: Sequence[tuple[int, int, float]]) -> None
     flat = logits.as_strided(((len(logits) - 1) * logits.stride(0) + logits.shape[1],), (1,))
     device = logits.device
     flat.index_add_(0, upload(places, device), upload(np.array(amounts, np.float32), device))
-
-
-def keep_only(logits: Tensor, allowed: Mapping[int, bytes]) -> None:
-    """Each of these rows has a bit for each token."""
-    words = np.frombuffer(b"".join(allowed.values()), np.uint8).reshape(len(allowed), -1)
-    banned = np.unpackbits(~words, axis=1, count=logits.shape[1], bitorder="little").view(np.bool_)
-    for row, mask in zip(allowed, upload(banned, logits.device), strict=True):
-        logits[row].masked_fill_(mask, -torch.inf)

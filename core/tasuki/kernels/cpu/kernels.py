@@ -10,6 +10,7 @@ from tasuki.kernels import noise
 from tasuki.kernels.cpu import packing, sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.headroom import Headroom
+from tasuki.kernels.cpu.masking import Masker
 from tasuki.kernels.cpu.program import Live, Program, zeros
 from tasuki.kernels.cpu.recorder import Recorder
 from tasuki.kernels.cpu.scoring import CpuScorer
@@ -84,6 +85,7 @@ class CpuModel:
         self._board = board
         self._team = Team(board)
         self._scorer = CpuScorer(logits.array, self._team)
+        self._masker = Masker(logits.array, self._team)
         rows, vocabulary = logits.array.shape
         self._settings = zeros(rows, 4, dtype=np.float64)
         self._keys, self._tokens = zeros(rows, dtype=np.int64), zeros(rows, dtype=np.int64)
@@ -109,6 +111,9 @@ class CpuModel:
 
     def score(self, wanted: Sequence[Wanted]) -> Scoring:
         return self._scorer.begin(wanted)
+
+    def keep_only(self, allowed: Mapping[int, bytes]) -> None:
+        self._masker.keep_only(allowed)
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         for row, draw in enumerate(draws):

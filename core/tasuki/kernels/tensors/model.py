@@ -1,7 +1,7 @@
 """Runs steps without ever waiting for the device: streams from graphs, and prompts eagerly."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -65,6 +65,12 @@ class TensorModel:
 
     def score(self, wanted: Sequence[Wanted]) -> Scoring:
         return begin_scoring(self._logits, wanted)
+
+    def keep_only(self, allowed: Mapping[int, bytes]) -> None:
+        logits, bits = self._logits, np.frombuffer(b"".join(allowed.values()), np.uint8)
+        banned = np.unpackbits(~bits.reshape(len(allowed), -1), 1, logits.shape[1], "little")
+        for row, mask in zip(allowed, upload(banned.view(np.bool_), logits.device), strict=True):
+            logits[row].masked_fill_(mask, -torch.inf)
 
     def sample(self, draws: Sequence[Draw]) -> Sampled:
         device = self._stream.device
