@@ -11,11 +11,13 @@ from tasuki.errors import StartupError
 
 FLUSH_S = 1
 
-_tracer, _propagator = trace.get_tracer("tasuki"), TraceContextTextMapPropagator()
+_propagator = TraceContextTextMapPropagator()
+_tracer: trace.Tracer | None = None  # one for the process, as its logs are
 
 
 def export_traces(endpoint: str | None, service: str) -> Callable[[], object]:
     """Returns what sends the last spans, before the process exits."""
+    global _tracer
     if not endpoint:
         return lambda: None
     try:
@@ -27,19 +29,22 @@ def export_traces(endpoint: str | None, service: str) -> Callable[[], object]:
         raise StartupError("traces need the otel extra: pip install '.[otel]'") from None
     provider = TracerProvider(resource=Resource.create({"service.name": f"tasuki-{service}"}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=FLUSH_S)))
-    trace.set_tracer_provider(provider)
+    _tracer = provider.get_tracer("tasuki")
     return provider.force_flush
 
 
 def begin_span(name: str, parent: str, kind: SpanKind = SpanKind.SERVER, **facts: Any) -> Span:
     """`parent` is a `traceparent` header. One that is not valid begins a new trace."""
+    if not _tracer:
+        return trace.INVALID_SPAN
     context = _propagator.extract({"traceparent": parent}) if parent else None
     return _tracer.start_span(name, context, kind, _attributes(facts))
 
 
 def as_parent(span: Span) -> str:
     carrier: dict[str, str] = {}
-    _propagator.inject(carrier, trace.set_span_in_context(span))
+    if _tracer:
+        _propagator.inject(carrier, trace.set_span_in_context(span))
     return carrier.get("traceparent", "")
 
 
