@@ -16,6 +16,7 @@ from tasuki.directory import Directory
 from tasuki.kernels.cpu.storing import key_bytes, value_bytes
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.names import page_names
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.sequence import Sequence
@@ -57,7 +58,7 @@ def scaled(entry: dict) -> Request:
 
 def simulated_hits(requests: list[Request], caches: int, pages: int) -> int:
     """Requests go one at a time, and in turn, to caches like the workers' own."""
-    pools, hits = [KvCache(pages, PAGE, b"") for _ in range(caches)], 0
+    pools, hits = [KvCache(pages, Groups(PAGE), b"") for _ in range(caches)], 0
     for number, request in enumerate(requests):
         cache = pools[number % caches]
         sequence = Sequence("", request, 0, [cache.root("")])

@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.client import connect, stream
+from tasuki.model.inventory import active_parameters
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki_loadtest.clients.interface import Reply
 from tasuki_loadtest.figures import first_token_ms, per_token_ms, tokens_out
@@ -91,15 +92,15 @@ def first_two_ms(url: str, spec: ModelSpec) -> tuple[float, float]:
 def limits(spec: ModelSpec, bandwidth: float, rate: float, clients: int) -> tuple[float, ...]:
     """By arithmetic, in the table's order. Bytes bound decode, and products bound prefill."""
     table = spec.vocab_size * spec.hidden_size
-    weights = spec.parameters - (0 if spec.tie_word_embeddings else table)
-    layers, dim = spec.num_hidden_layers, spec.head_dim
+    weights = active_parameters(spec)[0]
+    layers, dim = spec.num_hidden_layers, (first := spec.attentions[0]).head_dim
 
     def prefill_s(tokens: int) -> float:
         return (
             2 * tokens * (weights - table + layers * spec.num_attention_heads * dim * tokens) / rate
         )
 
-    cache = clients * 1.5 * SATURATED_LENGTH * layers * 2 * spec.num_key_value_heads * dim
+    cache = clients * 1.5 * SATURATED_LENGTH * layers * 2 * first.num_key_value_heads * dim
     step_s = max(2 * weights / bandwidth, 2 * weights * clients / rate) + 2 * cache / bandwidth
     request_s = prefill_s(SATURATED_LENGTH) + SATURATED_LENGTH * step_s / clients
     lone = bandwidth / (2 * weights), bandwidth / (weights + table)  # the head stays 16-bit

@@ -2,20 +2,19 @@
 
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tasuki.errors import StartupError
-from tasuki.kernels.interface import AttentionShape, Batch, Capacity, StoredMatrix
+from tasuki.kernels.interface import AttentionShape, CacheShape, Capacity, StoredMatrix
 from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
 from tasuki.model.weights import stored_matrices
 from tasuki.settings import EightBit, KernelChoice, TransportChoice
 from tests.support.checkpoints import SMOL, edit_json, write_fp8
-from tests.support.engines import BareModel, cluster, cpu_kernels, reference_kernels
+from tests.support.engines import BareModel, cluster, cpu_kernels, reference_kernels, rows_batch
 from tests.support.oracle import random_tokens
 from tests.support.server import Server, refusal
 
@@ -52,18 +51,19 @@ def test_int8_products_are_exactly_those_of_the_rounded_operands(width):
     whole[:, ::32] = sizes[::32]
     x, weight = (torch.cat((ones, -ones, 0 * ones, m)) for m in (whole, torch.randn(34, width)))
     matrices = {
-        name: StoredMatrix(*m.shape, m.dtype, m.clone) for name, m in (("x", x), ("w", weight))
+        name: StoredMatrix(*m.shape, m.dtype, [m].__getitem__)
+        for name, m in (("x", x), ("w", weight))
     }
-    kernels, rows = cpu_kernels(AttentionShape(1, 1, 1, 2), int8_weights=True), len(x)
+    kernels, rows = (
+        cpu_kernels(CacheShape((AttentionShape(1, 1, 1, 2),)), int8_weights=True),
+        len(x),
+    )
     table, layer = kernels.place_matrices(matrices).values()
     pages = torch.zeros(1, kernels.page_bytes, dtype=torch.uint8)
     model = kernels.bind(
         lambda ops: ops.linear(ops.embed(table), layer), pages, Capacity(rows, rows, 128, rows)
     )
-    every = np.arange(rows, dtype=np.int32)
-    batch = Batch(
-        every, every, every, np.array([0, rows]), np.zeros((1, 8)), every, np.zeros((2, 0))
-    )
+    batch = rows_batch(rows)
     expected = rounded(x, 32) @ rounded(weight, width).T
     torch.testing.assert_close(model.forward(batch).double(), expected, rtol=1e-5, atol=2e-3)
 
@@ -85,7 +85,10 @@ def test_int8_logits_do_not_depend_on_chunks_the_batch_or_what_pages_held(tiny):
 
 
 def test_the_sizes_are_halved():
-    shape, matrix = AttentionShape(32, 32, 8, 128), StoredMatrix(4096, 4096, torch.bfloat16, None)
+    shape, matrix = (
+        CacheShape((AttentionShape(32, 32, 8, 128),)),
+        StoredMatrix(4096, 4096, torch.bfloat16, None),
+    )
     for wide, narrow in (
         (cpu_kernels(shape), cpu_kernels(shape, **NARROW)),
         (
@@ -130,13 +133,15 @@ def test_an_fp8_checkpoint_is_the_model_that_its_scales_give(tiny, oracle, tmp_p
 def test_a_gpu_keeps_an_fp8_checkpoints_own_numbers(tiny, tmp_path, block):
     packed, _ = write_fp8(tmp_path, tiny("whole-tiles"), "compressed-tensors", block)
     spec, stored = read_spec(packed), load_file(packed / "model.safetensors")
-    kernels = reference_kernels(AttentionShape(1, 1, 1, 2), torch.bfloat16, keeps_fp8=True)
+    kernels = reference_kernels(
+        CacheShape((AttentionShape(1, 1, 1, 2),)), torch.bfloat16, keeps_fp8=True
+    )
     placed = kernels.place_matrices(stored_matrices(spec, Checkpoint(packed, spec)))
     names = [f"model.layers.1.self_attn.{each}_proj.weight" for each in "qkv"]
     codes = torch.cat([stored[name].float() for name in names])
     scales = [stored[f"{name}_scale"].expand(len(stored[name]), 1) for name in names]
-    assert placed["layers.1.qkv"].weight.float().equal(codes)
-    assert placed["layers.1.qkv"].scales.equal(torch.cat(scales).T)
+    assert placed["layers.1.mixer_in"].weight.float().equal(codes)
+    assert placed["layers.1.mixer_in"].scales.equal(torch.cat(scales).T)
     assert placed["head"].weight.dtype == torch.bfloat16
 
 

@@ -20,10 +20,10 @@ from tasuki.kernels.cpu.cores import DECODING, IDLE, PREFILLING, CoreBoard, allo
 from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
 from tasuki.kernels.cpu.program import Program, live
 from tasuki.kernels.cpu.team import Team
-from tasuki.kernels.interface import AttentionShape, Batch, Capacity, StoredMatrix
+from tasuki.kernels.interface import AttentionShape, CacheShape, Capacity, StoredMatrix
 from tasuki.settings import Role
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import BareModel, cpu_kernels
+from tests.support.engines import BareModel, cpu_kernels, rows_batch
 from tests.support.oracle import random_tokens
 
 HALF_CACHE = {"atol": 0.02, "rtol": 0}  # the logits' spread is about 1
@@ -70,8 +70,9 @@ def test_the_reference_runs_in_16_bits_as_it_does_on_a_gpu(tiny, dtype, toleranc
     torch.testing.assert_close(narrow, wide, atol=tolerance, rtol=0)
 
 
-def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny):
-    model, tokens = BareModel(tiny("llama")), random_tokens(290)
+@pytest.mark.parametrize("family", ["llama", "gemma4-moe", "qwen3.5-moe"])
+def test_logits_are_the_same_bit_for_bit_whatever_the_chunks_and_the_batch(tiny, family):
+    model, tokens = BareModel(tiny(family)), random_tokens(290)
     alone = model.last_logits(tokens)
     for chunk in (1, 7, 16, 129):
         assert model.last_logits(tokens, chunk).equal(alone)
@@ -86,15 +87,17 @@ def test_streams_that_share_pages_have_their_own_logits_bit_for_bit(tiny):
     model.run((first := model.sequence(shared)).plan_to(272))
     streams = [model.sequence(prompt[272:]) for prompt in prompts]
     for stream in streams:
-        stream.tokens, stream.pages = first.tokens + stream.tokens, first.pages + stream.pages
+        stream.tokens = first.tokens + stream.tokens
+        stream.tables = [first.tables[0] + stream.tables[0]]
         stream.advance_to(272)
         model.run(stream.plan_to(stream.length - 1))
     assert model.run(*(s.plan_to(s.length) for s in streams)).equal(alone)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
-def test_what_an_earlier_request_left_in_a_page_is_never_read(tiny, kernels):
-    model, tokens = BareModel(tiny("llama"), kernels), random_tokens(37)
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_what_an_earlier_request_left_in_a_page_is_never_read(tiny, kernels, family):
+    model, tokens = BareModel(tiny(family), kernels), random_tokens(37)
     clean = model.last_logits(tokens)
     model.pages.fill_(0xFF)  # NaN in every format
     assert model.last_logits(tokens, chunk=1024).equal(clean)
@@ -107,19 +110,17 @@ def test_fixed_point_never_overflows_and_is_closer_than_float16(width):
     shapes = torch.cat((ones, -ones, spikes, torch.randn(20, width), 0 * ones))
     weight = torch.cat([shapes * size for size in (1e-6, 0.996, 1.0, 1.02, 3e4)]).bfloat16()
     x = weight.float() * (1 + 1e-3 * torch.rand(weight.shape))  # each parallel to a row of weights
-    kernels = cpu_kernels(AttentionShape(1, 1, 1, 2))
+    kernels = cpu_kernels(CacheShape((AttentionShape(1, 1, 1, 2),)))
     matrices = {"inputs": x, "layer": weight}
     placed = kernels.place_matrices(
-        {name: StoredMatrix(*m.shape, m.dtype, m.clone) for name, m in matrices.items()}
+        {name: StoredMatrix(*m.shape, m.dtype, [m].__getitem__) for name, m in matrices.items()}
     )
     table, layer = placed.values()
     pages, rows = torch.zeros(1, kernels.page_bytes, dtype=torch.uint8), len(x)
     model = kernels.bind(
         lambda ops: ops.linear(ops.embed(table), layer), pages, Capacity(rows, rows, 128, rows)
     )
-    every = np.arange(rows, dtype=np.int32)
-    starts, table = np.array([0, rows]), np.zeros((1, 8))
-    ours = model.forward(Batch(every, every, every, starts, table, every, np.zeros((2, 0))))
+    ours = model.forward(rows_batch(rows))
     exact, norms = (
         x.double() @ weight.double().T,
         x.norm(dim=1)[:, None] * weight.double().norm(dim=1),

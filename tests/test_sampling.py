@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from tasuki.engine.runner import make_batch
+from tasuki.engine.batching import make_batch
 from tasuki.kernels.interface import Draw
 from tasuki.model.penalties import History, penalise
 from tasuki.request import Sampling

@@ -7,6 +7,7 @@ import pytest
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Failed, Fetch, Token
+from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.names import cache_identity, page_names, root_name
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.scheduler import Scheduler
@@ -31,7 +32,9 @@ class Rig:
             prompt_tokens=100,
             smallest_chunk=16,
         )
-        self.scheduler = Scheduler(KvCache(pages, 16, b""), limits, Pace(STEP_S, TOKEN_S, 1e99))
+        self.scheduler = Scheduler(
+            KvCache(pages, Groups(16), b""), limits, Pace(STEP_S, TOKEN_S, 1e99)
+        )
         self.now, self.events = 0, []
 
     def add(self, id, prompt, max_tokens=1, source=None, **fields):

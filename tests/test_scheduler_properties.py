@@ -14,7 +14,8 @@ import pytest
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Failed, Fetch, Ready, Token
-from tasuki.scheduling.guessing import Guessing
+from tasuki.scheduling.groups import NO_PAGE, Groups
+from tasuki.scheduling.guessing import LONGEST_GUESS, Guessing
 from tasuki.scheduling.pace import Pace
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sources import Source
@@ -63,9 +64,11 @@ class Cheat:
 
 
 class Node:
-    def __init__(self, rng):
-        self.cache = KvCache(rng.randint(CONTEXT // PAGE, 60), PAGE, b"identity")
+    def __init__(self, rng, groups):
         limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]), 6)
+        groups = replace(groups, horizon=max(limits.prompt_tokens, LONGEST_GUESS + 1))
+        least = groups.most_pages(CONTEXT)
+        self.cache = KvCache(rng.randint(least, 4 * least - 4), groups, b"identity")
         pace, rows = Pace(1, 0.1, 100), rng.choice([0, 3, 20])
         guessing = Guessing(Cheat(rng), rows, CONTEXT, self.cache, pace)
         self.scheduler = Scheduler(self.cache, limits, pace, guessing)
@@ -89,18 +92,34 @@ class Node:
             if len(tokens) < own:  # it ended during the step before
                 tokens.append(self.sampled[sequence])
             tokens += chunk.guessed
-            for position in range(chunk.end):
-                page = sequence.pages[position // PAGE]
-                expected = fingerprint(sequence.request, tokens[: position + 1])
-                if position >= chunk.start:
-                    self.assert_private(page, references=1)
-                    self.memory[page][position % PAGE] = expected
-                assert self.memory[page][position % PAGE] == expected
+            for group, window in enumerate(self.cache.groups.windows):
+                self.attend(chunk, tokens, group, window)
+            self.recur(chunk, tokens)
             if chunk.samples:
                 sampled.append((sequence, next_token(tokens)))
         if plan:
             self.sampled = dict(sampled)
             self.scheduler.apply(plan, [token for _, token in sampled], now, now + 1)
+
+    def attend(self, chunk, tokens, group, window):
+        for position in range(max(chunk.start + 1 - window, 0) if window else 0, chunk.end):
+            page = chunk.sequence.tables[group][position // PAGE]
+            expected = group, fingerprint(chunk.sequence.request, tokens[: position + 1])
+            assert page != NO_PAGE
+            if position >= chunk.start:
+                self.assert_private(page, references=1)
+                self.memory[page][position % PAGE] = expected
+            assert self.memory[page][position % PAGE] == expected
+
+    def recur(self, chunk, tokens):
+        def state(length):
+            own = fingerprint(chunk.sequence.request, tokens[:length])
+            return [[(part, own)] * PAGE for part in range(self.cache.groups.state_pages)]
+
+        assert [self.memory[x] for x in chunk.source] == (state(chunk.start) if chunk.start else [])
+        for page, content in zip(chunk.target, state(chunk.end), strict=True):
+            self.assert_private(page, references=1)
+            self.memory[page] = content
 
     def assert_private(self, page, references):
         assert self.cache.pool._references[page] == references
@@ -109,16 +128,21 @@ class Node:
     def audit(self):
         pool = self.cache.pool
         in_flight = (chunk.sequence for chunk in self.running)
-        owners = {*self.scheduler._sequences.values(), *self.fetches, *in_flight}
-        held = Counter(page for owner in owners for page in owner.pages)
+        held = Counter(page for fetch in self.fetches for page in fetch.pages)
+        for sequence in {*self.scheduler._sequences.values(), *in_flight}:
+            held.update(page for table in sequence.tables for page in table if page != NO_PAGE)
+            held.update(sequence.state + sequence.borrowed)
+        for chunk in self.running:
+            left_behind = chunk.source if chunk.source is not chunk.target else ()
+            held.update(chunk.target if chunk.guessed else left_behind)
         assert pool._references == [held[page] for page in range(pool.total)]
-        assert sorted([*held, *pool._blank, *pool._cached, *pool._duplicates]) == list(
+        assert sorted([*held, *pool._blank, *pool._cached, *pool._expendable]) == list(
             range(pool.total)
         )
         for name, present in pool.take_changes(from_scratch=False).items():
             self.published[name] = self.published.get(name, 0) + (1 if present else -1)
             assert self.published[name] == present
-        assert sum(self.published.values()) == len(pool._pages)
+        assert sum(self.published.values()) == len(pool.take_changes(from_scratch=True))
 
 
 class Call:
@@ -191,9 +215,9 @@ class Call:
 
 
 class World:
-    def __init__(self, seed, seen):
+    def __init__(self, seed, seen, groups):
         self.rng, self.seen, self.now = random.Random(seed), seen, 0
-        self.prefill, self.decode = Node(self.rng), Node(self.rng)
+        self.prefill, self.decode = Node(self.rng, groups), Node(self.rng, groups)
         self.calls, self.requests, self.answers, self.open = {}, {}, {}, set()
         self.histories = [self.rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
 
@@ -270,11 +294,19 @@ class World:
                     self.histories.append([*request.prompt, *answer])
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
-def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed):
+@pytest.mark.parametrize(
+    ("first_seed", "groups"),
+    [
+        *((first, Groups(PAGE)) for first in range(0, 200, 50)),
+        (200, Groups(PAGE, windows=(10,))),
+        (250, Groups(PAGE, windows=(0, 8, 13))),
+        (300, Groups(PAGE, state_pages=3)),
+    ],
+)
+def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed, groups):
     seen = Counter()
     for seed in range(first_seed, first_seed + 50):
-        world = World(seed, seen)
+        world = World(seed, seen, groups)
         while len(world.requests) < 30:
             if world.rng.random() < 0.06:
                 world.submit()

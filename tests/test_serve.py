@@ -20,6 +20,7 @@ import pytest
 from tasuki import host
 from tasuki.errors import StartupError
 from tasuki.model.memory import host_allowance, plan_cache
+from tasuki.scheduling.groups import Groups
 from tasuki.settings import EngineOptions
 from tasuki.sizes import parse_size
 from tests.support.checkpoints import SMOL, edit_json, edit_tensors
@@ -140,7 +141,9 @@ def test_a_model_that_is_too_large_or_damaged_is_one_line(scripted_folder, tmp_p
 def test_the_context_shrinks_to_the_memory_unless_it_was_asked_for():
     def plan(spare, **options):
         allowance = host_allowance(spare + (500 << 20), weights=100 << 20, workers=1)
-        return plan_cache(EngineOptions(**options), 131_072, allowance, 1 << 20, 16)
+        return plan_cache(
+            EngineOptions(**options), 131_072, allowance, 1 << 20, Groups(16).most_pages
+        )
 
     assert plan(100 << 30).context == 131_072
     assert plan(1000 << 20).context == 700 * 16

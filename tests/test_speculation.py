@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
+from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.guessing import MOST_ADDED, Guessing
 from tasuki.scheduling.lookup import LONGEST_MATCH, Lookup, Match
 from tasuki.scheduling.pace import GUESS_COST, Pace
@@ -63,7 +64,7 @@ def test_a_repeating_pattern_is_guessed_past_its_end():
 
 def guesses_in_each_step(streams, answer, prompt_waits=False):
     """Each stream's prompt is 0 to 199, and its answer goes on as `answer` says."""
-    cache, pace = KvCache(4000, 16, b""), Pace(0.005, 0.0002, 1e9)
+    cache, pace = KvCache(4000, Groups(16), b""), Pace(0.005, 0.0002, 1e9)
     guessing = Guessing(Lookup(), 64, 4000, cache, pace)
     scheduler = Scheduler(cache, Limits(4000, 1000, 64, 1 << 20, 16), pace, guessing)
     for id in range(streams):

@@ -60,6 +60,12 @@ class Loan:
 
 
 @dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    of: int = 1
+
+
+@dataclass(frozen=True)
 class Placement:
     """Workers on one GPU start in turn, so that each finds how much memory is really free."""
 

@@ -15,6 +15,7 @@ from tasuki.doctor.messages import Moved, Offer, Setup
 from tasuki.engine import devices
 from tasuki.kernels.cuda import flash
 from tasuki.launcher.placement import Wishes, place_workers
+from tasuki.model.inventory import parameters
 from tasuki.model.spec import read_spec
 from tasuki.settings import (
     ClusterOptions,
@@ -128,7 +129,7 @@ def test_workers_that_share_a_gpu_divide_what_the_weights_leave(monkeypatch):
     sizes = [tokens_in(each.detail) * page_bytes / 128 for each in (decode, prefill)]
     # The steps take about 3.9 GiB for decode, which has rows for guesses, and 3.2 for prefill.
     assert sizes[0] == pytest.approx(5 * (sizes[1] - 0.3 * GIB), rel=0.01)
-    assert sum(sizes) + 2 * read_spec(LLAMA_8B).parameters == pytest.approx(
+    assert sum(sizes) + 2 * parameters(read_spec(LLAMA_8B)) == pytest.approx(
         (80 - 6.7) * GIB, rel=0.01
     )
     assert judge(24 * GIB)[1].verdict == "warning"

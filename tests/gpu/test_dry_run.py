@@ -44,7 +44,7 @@ def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes)
     command = [sys.executable, "-m", dry_run.__name__, str(architecture), str(kibibytes << 10)]
     output = subprocess.check_output(command, env=environment, text=True)
     built = list(map(json.loads, output.splitlines()))
-    assert {each["kernel"] for each in built} == KERNELS | (
+    assert {each["kernel"] for each in built} == KERNELS | {"_recur", "_grouped"} | (
         {"_quantize"} if architecture == 90 else set()
     )
     assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)

@@ -18,7 +18,7 @@ from structlog.testing import capture_logs
 from tasuki.kernels import reference
 from tasuki.kernels.cuda import flash
 from tasuki.kernels.cuda.trials import Trials, Widths
-from tasuki.kernels.interface import AttentionShape
+from tasuki.kernels.interface import AttentionShape, CacheShape
 from tasuki.kernels.tensors.kernels import Formats
 from tasuki.kernels.tensors.operations import Spans
 from tasuki.kernels.tensors.paging import Pages
@@ -89,7 +89,7 @@ def test_each_generation_is_called_as_its_package_defines(generation, monkeypatc
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
     (found,) = flash.installed()
     assert found.name == generation
-    shape, widths = AttentionShape(1, 4, 2, 16), Widths(1, 1, 1, False)
+    shape, widths = CacheShape((AttentionShape(1, 4, 2, 16),)), Widths(1, 1, 1, False)
     trials = Trials(shape, widths, found.page_size, Formats(torch.float32), torch.device("cpu"))
     trials.attend_prompts(found.prompts)
     assert bool(found.streams) == ("flash_attn_with_kvcache" in functions)

@@ -18,9 +18,10 @@ from tests.support.engines import GREEDY, BareModel
 from tests.support.oracle import random_tokens
 
 
-def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny):
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3.5-moe"])
+def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny, family):
     def run(graphs):
-        model, logits = BareModel(tiny("qwen3"), padded_kernels, graphs=graphs), []
+        model, logits = BareModel(tiny(family), padded_kernels, graphs=graphs), []
         sequences = [model.sequence(random_tokens(20 + 2 * n)) for n in range(17)]
         model.run(*(s.plan_to(s.length - 7) for s in sequences))
         for rows in (17, 3, 9, 1, 17, 5, 2):  # shrinking leaves stale rows in the buffers
@@ -33,7 +34,7 @@ def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny):
 
 def make_engine(bare):
     limits = Limits(512, 301, sequences=32, prompt_tokens=24, smallest_chunk=8)
-    scheduler = Scheduler(KvCache(160, 16, b""), limits, Pace(1, 1, 1e9))
+    scheduler = Scheduler(KvCache(160, bare.groups, b""), limits, Pace(1, 1, 1e9))
     return scheduler, Engine(scheduler, Runner(bare.model, 16))
 
 
@@ -48,7 +49,7 @@ def answers(bare, requests):
     return [[event.token for event in events if event.id == each.id] for each in requests]
 
 
-@pytest.mark.parametrize("family", ["llama-biased", "qwen3"])
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3", "gemma4", "gemma4-moe", "qwen3.5-moe"])
 def test_the_whole_engine_on_triton_gives_the_references_tokens(tiny, oracle, family):
     folder, shared = tiny(family), random_tokens(17)
     seeded = Sampling(0.8, 0.9, 40, 0.01, 1.2, 0.2, 0.2, seed=7)

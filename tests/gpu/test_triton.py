@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tasuki.kernels import reference
 from tasuki.kernels.cuda import choice, sampling
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.trials import Mismatch, Trials, Widths
-from tasuki.kernels.interface import NOT_FINITE, AttentionShape
+from tasuki.kernels.interface import NOT_FINITE, AttentionShape, CacheShape, DeltaShape
 from tasuki.kernels.tensors.eight_bit import FP8, quantize
 from tasuki.kernels.tensors.kernels import Formats
 from tasuki.kernels.tensors.operations import Spans
@@ -19,9 +20,21 @@ from tasuki.kernels.tensors.paging import Pages
 from tests.support.devices import DEVICE, DTYPES, GPU, KERNELS
 
 SHAPES = {
-    "llama-8b": (AttentionShape(1, 32, 8, 128), Widths(4096, 14336, 128256, False), 128),
-    "odd": (AttentionShape(1, 6, 2, 40), Widths(60, 1107, 301, True), 16),
-    "ungrouped": (AttentionShape(1, 2, 2, 10), Widths(1, 1, 1, False), 32),
+    "llama-8b": (
+        CacheShape((AttentionShape(1, 32, 8, 128),)),
+        Widths(4096, 14336, 128256, False),
+        128,
+    ),
+    "odd": (CacheShape((AttentionShape(1, 6, 2, 40),)), Widths(60, 1107, 301, True), 16),
+    "hybrid": (
+        CacheShape(
+            (AttentionShape(1, 4, 1, 24, 99), AttentionShape(1, 4, 2, 40)),
+            DeltaShape(1, 2, 4, 12, 20),
+        ),
+        Widths(100, 48, 301, True, experts=True),
+        16,
+    ),
+    "ungrouped": (CacheShape((AttentionShape(1, 2, 2, 10),)), Widths(1, 1, 1, False), 32),
 }
 
 
@@ -32,7 +45,7 @@ def trials(shape="odd", dtype=DTYPES[0], cache=None):
 @pytest.mark.parametrize("operation", KERNELS)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [("llama-8b", DTYPES[0]), ("ungrouped", DTYPES[0]), *(("odd", x) for x in DTYPES)],
+    [("llama-8b", DTYPES[0]), ("ungrouped", DTYPES[0]), *product(("odd", "hybrid"), DTYPES)],
 )
 def test_each_kernel_matches_the_reference(operation, shape, dtype):
     getattr(trials(shape, dtype), operation)(KERNELS[operation])
@@ -133,9 +146,27 @@ def forgets_the_newest_key(queries, pages, spans):
     ("operation", "wrong"),
     [
         ("add_norm", lambda x, residual, norm: reference.add_norm(x, None, norm)),
-        ("gate", lambda gate_up: reference.gate(gate_up.flip(-1))),
+        ("gate", lambda gates, activation, ups: reference.gate(ups, activation, gates)),
         ("quantize", lambda rows: (quantize(rows)[0], quantize(rows.flip(0) * 1.5)[1])),
-        ("gate", lambda gate_up: reference.gate(gate_up) * torch.nan),
+        ("gate", lambda *given: reference.gate(*given) * torch.nan),
+        (
+            "multiply_grouped",
+            lambda x, layer, ends: reference.multiply_grouped(x, layer, ends - (ends > 1).int()),
+        ),
+        (
+            "recur",
+            lambda x, rule, *more: reference.recur(x, replace(rule, taps=rule.taps.flip(0)), *more),
+        ),
+        (
+            "recur",
+            lambda x, rule, cells, runs: reference.recur(
+                x, rule, cells._replace(pool=cells.pool.clone()), runs
+            ),
+        ),
+        (
+            "attend_streams",
+            lambda q, pages, spans: reference.attend(q, pages._replace(window=0), spans),
+        ),
         ("rotate_store", lambda q, r, n, slots, p: reference.rotate_store(q, r, n, slots.abs(), p)),
         ("attend_prompts", forgets_the_newest_key),
         ("attend_streams", forgets_the_newest_key),
@@ -143,7 +174,7 @@ def forgets_the_newest_key(queries, pages, spans):
     ],
 )
 def test_the_start_up_check_catches_a_wrong_kernel_even_in_bfloat16(operation, wrong):
-    trial = getattr(trials(dtype=torch.bfloat16), operation)
+    trial = getattr(trials("hybrid", torch.bfloat16), operation)
     trial(getattr(reference.OPERATIONS, operation))
     with pytest.raises(Mismatch):
         trial(wrong)
@@ -159,6 +190,6 @@ def test_a_kernel_that_fails_its_check_is_logged_and_the_next_is_taken(monkeypat
     assert (chosen.description, chosen.capturable) == ("triton, attend_prompts by right", True)
     assert [entry["kernel"] for entry in logs] == ["wrong", "wrong", "right"]
 
-    monkeypatch.setattr(choice.rowwise, "gate", lambda gate_up: gate_up)
+    monkeypatch.setattr(choice.rowwise, "gate", lambda gates, *_: gates)
     chosen = choice.choose_operations(GPU, [], trials())
     assert (chosen.gate, chosen.capturable) == (reference.gate, False)

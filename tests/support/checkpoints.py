@@ -35,6 +35,22 @@ YARN = {"rope_type": "yarn", **STRETCHED}
 TUNED_YARN = YARN | {"beta_fast": 8, "mscale": 1.2, "mscale_all_dim": 0.7, "truncate": False}
 LINEAR = {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}
 
+WINDOWS = {"sliding_window": 40, "num_hidden_layers": 6, "head_dim": 16, "pad_token_id": None}
+WINDOWS["layer_types"] = ["sliding_attention", "sliding_attention", "full_attention"] * 2
+GEMMA_3 = WINDOWS | {
+    "query_pre_attn_scalar": 24,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+GEMMA_4 = WINDOWS | {"global_head_dim": 32, "final_logit_softcapping": 3.0}
+GEMMA_4 |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 301}
+EXPERTS = {"num_experts": 7, "moe_intermediate_size": 27}
+BESIDE = EXPERTS | {"enable_moe_block": True, "top_k_experts": 3, "hidden_size_per_layer_input": 0}
+BESIDE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SPARSE = EXPERTS | {"num_experts_per_tok": 3}
+HYBRID = {"num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 32}
+HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 12, "linear_value_head_dim": 20}
+
 FAMILIES = {
     "llama": ("llama", torch.bfloat16, {"tie_word_embeddings": True}),
     "llama-biased": ("llama", torch.float32, {"attention_bias": True, "mlp_bias": True}),
@@ -44,6 +60,25 @@ FAMILIES = {
     "qwen2": ("qwen2", torch.bfloat16, {"rope_parameters": YARN, "num_key_value_heads": 1}),
     "qwen3": ("qwen3", torch.float16, {"head_dim": 40, "tie_word_embeddings": True}),
     "whole-tiles": ("qwen2", torch.bfloat16, {"hidden_size": 96, "intermediate_size": 112}),
+    "mistral": ("mistral", torch.bfloat16, {"sliding_window": 270}),
+    "gemma3": ("gemma3_text", torch.bfloat16, GEMMA_3),
+    "gemma4": (
+        "gemma4_text",
+        torch.bfloat16,
+        GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": ("gemma4_text", torch.float32, GEMMA_4 | BESIDE),
+    "qwen3-moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        SPARSE | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "qwen3.5": ("qwen3_5_text", torch.bfloat16, HYBRID | {"rope_parameters": YARN}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        torch.bfloat16,
+        HYBRID | SPARSE | {"shared_expert_intermediate_size": 19},
+    ),
 }
 
 
@@ -52,7 +87,7 @@ def write_family(folder, family, **save_options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
+    for parameter in model.state_dict(keep_vars=True).values():
         if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide mistakes
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, **save_options)

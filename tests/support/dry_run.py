@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -23,11 +24,13 @@ from tasuki.kernels.interface import Capacity
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import PlainStream
+from tasuki.model.caching import plan_caching
 from tasuki.model.checkpoint import RandomWeights
 from tasuki.model.spec import read_spec
-from tasuki.model.weights import attention_shape, load_decoder
+from tasuki.model.weights import load_decoder
 from tasuki.request import Request, Sampling
-from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.scheduling.sequence import Sequence
+from tasuki.settings import Shard
 
 META = torch.device("meta")
 LLAMA_8B = json.loads((Path(__file__).parents[2] / "benchmarks/llama-8b/config.json").read_text())
@@ -37,6 +40,14 @@ MODELS = {
     | {"architectures": ["Qwen3ForCausalLM"], "torch_dtype": "float16", "vocab_size": 151_669}
     | {"head_dim": 80, "num_attention_heads": 28, "num_key_value_heads": 4, "hidden_size": 896},
     "wide heads, float32": LLAMA_8B | {"head_dim": 256, "torch_dtype": "float32"},
+    "gemma4": LLAMA_8B
+    | {"architectures": ["Gemma4ForCausalLM"], "hidden_act": "gelu_pytorch_tanh", "head_dim": 256}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"final_logit_softcapping": 30, "rope_scaling": None},
+    "qwen3.5-moe": LLAMA_8B
+    | {"architectures": ["Qwen3_5MoeForCausalLM"], "full_attention_interval": 2, "head_dim": 256}
+    | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    | {"shared_expert_intermediate_size": 512},
 }
 FP8, INT8 = {"cache": torch.float8_e4m3fn, "quantizes": True}, {"cache": torch.int8}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -60,12 +71,15 @@ def launch_steps(config, gpu, **formats):
     """Prompts, streams, both at once, tokens not yet read, penalties, logprobs, and guesses."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+        (folder / "config.json").write_text(
+            json.dumps(config | {"num_hidden_layers": len(config.get("layer_types", "12"))})
+        )
         spec = read_spec(folder)
         weights = RandomWeights(folder, spec, META)
+    shape = plan_caching(spec, Shard()).shape
     operations = Operations("", True, **own_kernels(gpu))
     kernels = TensorKernels(
-        attention_shape(spec),
+        shape,
         Formats(weights.dtype, **formats),
         128,
         operations,
@@ -81,7 +95,9 @@ def launch_steps(config, gpu, **formats):
     def sequence(length):
         sampling, steering = Sampling(0.7, 0.9, 40, 0.1, 1.1, 0.1, 0.1), {"logit_bias": ((1, 2),)}
         request = Request("", (1,) * length, 9, sampling, logprobs=3, **steering)
-        return Sequence("", request, 0, [], pages=list(range(length // 128 + 1)))
+        tables = [list(range(length // 128 + 1))] * len(shape.groups)
+        state = tuple(range(shape.delta.pages(kernels.page_bytes) if shape.delta else 0))
+        return Sequence("", request, 0, [], tables=tables, state=state)
 
     streams, long = [sequence(n) for n in (5, 200, 333)], sequence(2000)
     runner.launch((long.plan_to(700),))
@@ -91,7 +107,7 @@ def launch_steps(config, gpu, **formats):
         s.tokens.append(1)
         s.awaited -= 1
     plan, at = tuple(s.plan_to(s.length) for s in streams), streams[0].planned
-    return runner.launch((*plan, Chunk(streams[0], at, at + 1, True, guessed=(7,))))
+    return runner.launch((*plan, replace(plan[0], start=at, end=at + 1, guessed=(7,))))
 
 
 def specialisation(kernel, arguments, named):
@@ -115,7 +131,8 @@ def compile_all(architecture, shared_memory):
     with recorded_launches() as launches:
         for config in MODELS.values():
             launch_steps(config, Gpu(108, shared_memory))
-        launch_steps(LLAMA_8B, Gpu(108, shared_memory), **(FP8 if architecture >= 89 else INT8))
+        narrow = FP8 if architecture >= 89 else INT8
+        launch_steps(MODELS["qwen3.5-moe"], Gpu(108, shared_memory), **narrow)
     distinct = {repr((each[0].__name__, specialisation(*each))): each for each in launches}
     for launch in distinct.values():
         signature, constants, aligned, options = specialisation(*launch)

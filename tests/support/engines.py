@@ -6,18 +6,21 @@ import itertools
 import os
 from unittest import mock
 
+import numpy as np
 import torch
 
 from tasuki import host
-from tasuki.engine.runner import make_batch
+from tasuki.engine.batching import make_batch
 from tasuki.kernels import reference
-from tasuki.kernels.interface import Capacity
+from tasuki.kernels.interface import Batch, Capacity
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.stream import PlainStream
+from tasuki.model.caching import plan_caching
 from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
-from tasuki.model.weights import attention_shape, load_decoder
+from tasuki.model.weights import load_decoder
 from tasuki.request import Request, Sampling
+from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.sequence import Sequence
 from tasuki.settings import (
     ClusterOptions,
@@ -25,6 +28,7 @@ from tasuki.settings import (
     HostShare,
     Placement,
     Role,
+    Shard,
     Split,
     WorkerSettings,
 )
@@ -64,18 +68,24 @@ class BareModel:
         """`kernels` is one of the two names, or a function like those that they stand for."""
         spec = read_spec(folder)
         make = {"cpu": cpu_kernels, "reference": reference_kernels}.get(kernels, kernels)
-        chosen = make(attention_shape(spec), **options)
+        shape = plan_caching(spec, Shard()).shape
+        chosen = make(shape, **options)
         decoder = load_decoder(spec, Checkpoint(folder, spec), chosen)
-        self.pages = torch.zeros(160, chosen.page_bytes, dtype=torch.uint8, device=chosen.device)
+        state_pages = shape.delta.pages(chosen.page_bytes) if shape.delta else 0
+        self.groups = Groups(16, tuple(group.window for group in shape.groups), state_pages, 24)
+        count = 160 * (len(shape.groups) + state_pages)
+        self.pages = torch.zeros(count, chosen.page_bytes, dtype=torch.uint8, device=chosen.device)
         self.model = chosen.bind(
             decoder.forward, self.pages, Capacity(1024, 32, 512, spec.vocab_size)
         )
         # Scattered, as pages are in use.
-        self._free = itertools.cycle(number * 37 % 160 for number in range(160))
+        self._free = itertools.cycle(number * 37 % count for number in range(count))
 
     def sequence(self, tokens):
-        pages = list(itertools.islice(self._free, -(-len(tokens) // 16)))
-        return Sequence("", Request("", tuple(tokens), 1), 0, [], pages=pages)
+        pages = self.groups.pages_for(len(tokens))
+        tables = [list(itertools.islice(self._free, pages)) for _ in self.groups.windows]
+        state = tuple(itertools.islice(self._free, self.groups.state_pages))
+        return Sequence("", Request("", tuple(tokens), 1), 0, [], tables=tables, state=state)
 
     def run(self, *chunks):
         return self.model.forward(make_batch(chunks, 16, {})).clone()
@@ -172,3 +182,10 @@ async def cluster(folder, combined=False, prefill_folder=None, **options):
         async with running.connection.channel, asyncio.timeout(120):
             yield running
             await running.settle()
+
+
+def rows_batch(rows):
+    """One sequence, of the tokens from 0, with logits for them all."""
+    every, nothing = np.arange(rows, dtype=np.int32), np.zeros((2, 0))
+    table = np.zeros((1, 1, 8))
+    return Batch(every, every, every[None], np.array([0, rows]), table, every, nothing, nothing)

@@ -17,7 +17,9 @@ def random_tokens(length, seed=0):
 
 class Oracle:
     def __init__(self, model):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, experts_implementation="eager"
+        )
 
     @torch.inference_mode()
     def logits(self, tokens):

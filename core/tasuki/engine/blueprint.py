@@ -8,12 +8,16 @@ from typing import NamedTuple
 import torch
 
 from tasuki.engine import devices
-from tasuki.kernels.interface import Capacity, Kernels
+from tasuki.kernels.interface import CacheShape, Capacity, Kernels
+from tasuki.model.caching import plan_caching
 from tasuki.model.checkpoint import Checkpoint, RandomWeights, Weights
+from tasuki.model.decoder import Decoder
 from tasuki.model.memory import Allowance, CachePlan, gpu_allowance, host_allowance, plan_cache
 from tasuki.model.spec import ModelSpec, read_spec
-from tasuki.model.weights import stored_matrices
-from tasuki.settings import NO_SPECULATION, KernelChoice, Placement, Role, WorkerSettings
+from tasuki.model.weights import WHOLE, load_decoder, stored_matrices
+from tasuki.scheduling.groups import Groups
+from tasuki.scheduling.guessing import LONGEST_GUESS
+from tasuki.settings import NO_SPECULATION, KernelChoice, Placement, Role, Shard, WorkerSettings
 
 
 class StepSizes(NamedTuple):
@@ -36,16 +40,26 @@ class Chosen:
     weights: Weights
     identity: bytes  # of the weights as they will be kept
     kernels: Kernels
+    shard: Shard
+    cache: CacheShape
+
+    def load(self) -> Decoder:
+        return load_decoder(self.spec, self.weights, self.kernels, self.shard)
 
     @property
     def weight_bytes(self) -> int:
         return sum(
-            map(self.kernels.placed_bytes, stored_matrices(self.spec, self.weights).values())
+            map(
+                self.kernels.placed_bytes,
+                stored_matrices(self.spec, self.weights, self.shard).values(),
+            )
         )
 
 
 class Blueprint:
-    def __init__(self, settings: WorkerSettings, with_weights: bool = True) -> None:
+    def __init__(
+        self, settings: WorkerSettings, with_weights: bool = True, shard: Shard = WHOLE
+    ) -> None:
         """Without weights only config.json is read, and nothing can be built."""
         self.settings, options = settings, settings.options
         self.device = devices.open_device(settings.placement.device)
@@ -57,10 +71,10 @@ class Blueprint:
             prompt_tokens=options.max_num_batched_tokens or usual.prompt_tokens,
             guesses=usual.guesses * guesses,
         )
-        self.model = self._choose(settings.folder, beside=None)
+        self.model = self._choose(settings.folder, shard, beside=None)
         self.draft = None
-        if guesses and options.draft:
-            self.draft = self._choose(options.draft, beside=self.model.kernels)
+        if guesses and options.draft and not shard.rank:
+            self.draft = self._choose(options.draft, WHOLE, beside=self.model.kernels)
         self.models = [self.model, *filter(None, [self.draft])]
 
     @property
@@ -76,6 +90,15 @@ class Blueprint:
         return devices.GPU_OVERHEAD + sum(
             devices.step_memory(each.spec, self.capacity(each, 0), each.weights.dtype)
             for each in self.models
+        )
+
+    def groups(self, chosen: Chosen) -> Groups:
+        cache, kernels = chosen.cache, chosen.kernels
+        return Groups(
+            page_size=kernels.page_size,
+            windows=tuple(group.window for group in cache.groups),
+            state_pages=cache.delta.pages(kernels.page_bytes) if cache.delta else 0,
+            horizon=max(self.steps.prompt_tokens, LONGEST_GUESS + 1),
         )
 
     def capacity(self, chosen: Chosen, context: int) -> Capacity:
@@ -102,10 +125,10 @@ class Blueprint:
         if settings.role is Role.PREFILL:  # a prompt that is too long for it is computed by decode
             options = replace(options, max_model_len=None)
         return plan_cache(
-            options, context, allowance, self.page_bytes, self.model.kernels.page_size
+            options, context, allowance, self.page_bytes, self.groups(self.model).most_pages
         )
 
-    def _choose(self, name: str, beside: Kernels | None) -> Chosen:
+    def _choose(self, name: str, shard: Shard, beside: Kernels | None) -> Chosen:
         folder, options = Path(name), self.settings.options
         spec = read_spec(folder)
         weights: Weights
@@ -115,5 +138,7 @@ class Blueprint:
             device = self.device if self._with_weights else torch.device("meta")
             weights = RandomWeights(folder, spec, device)
         identity = hashlib.sha256(weights.identity + (options.quantize or "").encode()).digest()
-        wanted = devices.Wanted(self.settings, self.device, spec, weights.dtype, identity, beside)
-        return Chosen(spec, weights, identity, devices.choose_kernels(wanted))
+        own = hashlib.sha256(identity + repr(shard).encode()).digest() if shard.of > 1 else identity
+        cache = plan_caching(spec, shard).shape
+        wanted = devices.Wanted(self.settings, self.device, spec, cache, weights.dtype, own, beside)
+        return Chosen(spec, weights, identity, devices.choose_kernels(wanted), shard, cache)

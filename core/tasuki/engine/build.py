@@ -14,9 +14,9 @@ from tasuki.errors import StartupError
 from tasuki.kernels.interface import Kernels
 from tasuki.kernels.pages import PageMemory
 from tasuki.model.decoder import Decoder
+from tasuki.model.inventory import active_parameters
 from tasuki.model.memory import CachePlan
 from tasuki.model.spec import ModelSpec
-from tasuki.model.weights import load_decoder
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.guessing import Guesser, Guessing
@@ -56,11 +56,12 @@ def _build(blueprint: Blueprint, boot_id: str) -> LoadedEngine:
         capacity = blueprint.capacity(chosen, plan.context)
         bound = chosen.kernels.bind(decoder.forward, memory.pages, capacity)
         runner = Runner(bound, kernels.page_size)
-        return memory, runner, _warm_up(runner, chosen.spec, kernels.page_size, limits)
+        scratch = KvCache(plan.pages, blueprint.groups(chosen), b"")
+        return memory, runner, _warm_up(runner, chosen.spec, scratch, limits)
 
     memory, runner, pace = start(model, decoders[0], boot_id)
     identity = cache_identity(model.identity, kernels.page_format)
-    cache = KvCache(plan.pages, kernels.page_size, identity)
+    cache = KvCache(plan.pages, blueprint.groups(model), identity)
     guesser: Guesser | None = Lookup() if limits.vocabulary <= LARGEST_VOCABULARY else None
     if draft := blueprint.draft:
         _, drafts_runner, drafts_pace = start(draft, decoders[1], f"draft-of-{boot_id}")
@@ -70,7 +71,8 @@ def _build(blueprint: Blueprint, boot_id: str) -> LoadedEngine:
         guesser = Drafter(drafts_runner, drafts_limits, drafts_pace.step_s)
     guessing = None
     if guesser and steps.guesses:
-        guessing = Guessing(guesser, steps.guesses, limits.context, cache, pace)
+        active, sparse = active_parameters(model.spec)
+        guessing = Guessing(guesser, steps.guesses, limits.context, cache, pace, sparse / active)
     engine = Engine(Scheduler(cache, limits, pace, guessing), runner)
     loan = devices.lend_weights(blueprint.settings, kernels, model.identity)
     return LoadedEngine(engine, kernels, memory, limits, identity, loan)
@@ -80,23 +82,28 @@ def _load(blueprint: Blueprint) -> tuple[list[Decoder], CachePlan]:
     """A GPU says when the weights do not fit, and what is left. The host would only kill us."""
     device, placement = blueprint.device, blueprint.settings.placement
     plan = None if device.type == "cuda" else blueprint.plan_on_host()
-    decoders = [load_decoder(each.spec, each.weights, each.kernels) for each in blueprint.models]
+    decoders = [each.load() for each in blueprint.models]
     return decoders, plan or blueprint.plan_on_gpu(devices.free_gpu_memory(device), placement)
 
 
-def _warm_up(runner: Runner, spec: ModelSpec, page_size: int, limits: Limits) -> Pace:
+def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) -> Pace:
     """Touches all the code and weights, and takes the first measure of the pace."""
 
     def time_step(tokens: int) -> float:
-        sequence = Sequence("", Request("", (0,) * tokens, 1), 0, [])
-        sequence.pages = list(range(-(-tokens // page_size)))
+        # Tokens differ, so that they take different experts.
+        prompt = tuple(number % spec.vocab_size for number in range(tokens))
+        sequence = Sequence("", Request("", prompt, 1), 0, [b""])
+        cache.reserve(sequence, spare=0)
+        cache.grow(sequence, tokens)
         began = time.monotonic()
         runner.launch((sequence.plan_to(tokens),)).sampled.read()
+        cache.release(sequence)
         return time.monotonic() - began
 
-    tokens = min(2 * limits.smallest_chunk, limits.prompt_tokens, limits.context)
+    tokens = min(2 * limits.smallest_chunk, limits.prompt_tokens, limits.context - 1)
     step_s, prompt_s = (min(time_step(count) for _ in range(2)) for count in (1, tokens))
     runner.rest()
     # A token's products with the weights, against those with one earlier position.
-    attention = 2 * spec.num_hidden_layers * spec.num_attention_heads * spec.head_dim
-    return Pace(step_s, added_time(prompt_s, step_s) / tokens, spec.parameters / attention)
+    attention = sum(2 * x.num_attention_heads * x.head_dim for x in spec.attentions if not x.window)
+    doubling = active_parameters(spec)[0] / max(attention, 1)
+    return Pace(step_s, added_time(prompt_s, step_s) / tokens, doubling)

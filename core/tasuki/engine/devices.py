@@ -12,13 +12,12 @@ from tasuki import host
 from tasuki.errors import StartupError
 from tasuki.kernels import reference
 from tasuki.kernels.cuda import ipc
-from tasuki.kernels.interface import Capacity, Kernels
+from tasuki.kernels.interface import CacheShape, Capacity, Kernels
 from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 from tasuki.model.spec import ModelSpec
-from tasuki.model.weights import attention_shape
 from tasuki.settings import EightBit, KernelChoice, Loan, Role, WorkerSettings
 
 log = structlog.get_logger()
@@ -53,6 +52,7 @@ class Wanted:
     settings: WorkerSettings
     device: torch.device
     spec: ModelSpec
+    cache: CacheShape
     dtype: torch.dtype
     weights_id: bytes
     beside: Kernels | None = None  # for a draft: the model's own, whose page size and cores it has
@@ -65,7 +65,7 @@ def choose_kernels(wanted: Wanted) -> Kernels:
     if on_host and options.kernels is KernelChoice.AUTO:
         return _cpu_kernels(wanted)
     torch.set_num_threads(max(1, host.usable_cores() // settings.host.workers))
-    formats, shape = _formats(wanted), attention_shape(wanted.spec)
+    formats, shape = _formats(wanted), wanted.cache
     page_size = wanted.beside.page_size if wanted.beside else options.block_size
     if options.kernels is KernelChoice.TRITON or (on_gpu and options.kernels is KernelChoice.AUTO):
         operations, page_size = _gpu_operations(wanted, formats, page_size)
@@ -92,7 +92,7 @@ def _cpu_kernels(wanted: Wanted) -> Kernels:
     role = wanted.settings.role
     board = beside.board if isinstance(beside, CpuKernels) else CoreBoard.of_this_host(role)
     narrow = bool(options.quantize), bool(options.kv_dtype)
-    return CpuKernels(attention_shape(wanted.spec), board, wanted.weights_id, *narrow)
+    return CpuKernels(wanted.cache, board, wanted.weights_id, *narrow)
 
 
 def _formats(wanted: Wanted) -> Formats:
@@ -121,14 +121,19 @@ def _gpu_operations(
         from tasuki.kernels.cuda import attention, choice, flash, trials
     except ImportError as error:
         raise StartupError(f"Triton cannot be loaded ({error}): try --kernels reference") from None
-    # flash-attn has no place for a scale for each token.
-    with_flash = wanted.settings.options.kernels is KernelChoice.AUTO and not formats.cache
+    # flash-attn has no place for a scale for each token, and reads past what it masks.
+    with_flash = (
+        wanted.settings.options.kernels is KernelChoice.AUTO
+        and not formats.cache
+        and spec.remembers_all
+    )
     flashes = list(flash.installed()) if with_flash else []
     page_size = page_size or (flashes[0].page_size if flashes else GPU_PAGE_SIZE)
+    sparse = any(layer.experts for layer in spec.layers)
     widths = trials.Widths(
-        spec.hidden_size, spec.intermediate_size, spec.vocab_size, spec.head_norms
+        spec.hidden_size, _widest_mlp(spec), spec.vocab_size, spec.traits.head_norms, sparse
     )
-    checks = trials.Trials(attention_shape(spec), widths, page_size, formats, device)
+    checks = trials.Trials(wanted.cache, widths, page_size, formats, device)
     return choice.choose_operations(attention.describe_gpu(device), flashes, checks), page_size
 
 
@@ -164,8 +169,18 @@ def free_gpu_memory(device: torch.device) -> int:
 
 def step_memory(spec: ModelSpec, capacity: Capacity, dtype: torch.dtype) -> int:
     """What one model needs on a GPU, beside weights and pages."""
-    heads = spec.num_attention_heads + spec.num_key_value_heads
-    row = 3 * spec.intermediate_size + 6 * spec.hidden_size + 2 * heads * spec.head_dim
+    heads = max(
+        (x.num_attention_heads + x.num_key_value_heads) * x.head_dim for x in spec.attentions
+    )
+    chosen = max(layer.experts.num_experts_per_tok if layer.experts else 0 for layer in spec.layers)
+    row = 3 * _widest_mlp(spec) + (6 + 3 * chosen) * spec.hidden_size + 2 * heads
     activations = 2 * capacity.tokens * row * dtype.itemsize  # twice, for the allocator's gaps
     logits = 4 * capacity.sequences * spec.vocab_size * 4  # the buffer, and up to three in passing
     return activations + logits
+
+
+def _widest_mlp(spec: ModelSpec) -> int:
+    """What one token passes through, its experts together."""
+    sparse = filter(None, (layer.experts for layer in spec.layers))
+    widths = (each.moe_intermediate_size * each.num_experts_per_tok for each in sparse)
+    return max([*widths, *(layer.dense_width for layer in spec.layers)])

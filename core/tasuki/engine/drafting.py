@@ -47,7 +47,9 @@ class Drafter:
 
     def chances(self, sequence: Sequence) -> Iterator[float]:
         shadow = self._shadows.get(sequence)
-        if not shadow or shadow.own.pages is not sequence.pages:  # it is new, or was preempted
+        if (
+            not shadow or shadow.own.tables[0] is not sequence.tables[0]
+        ):  # it is new, or was preempted
             shadow = self._shadows[sequence] = self._begin(sequence)
         self._correct(shadow, sequence)
         shadow.chance += DRIFT * (HOPE - shadow.chance)
@@ -81,8 +83,8 @@ class Drafter:
         asked, size = sequence.request, self._limits.page_size
         prompt = tuple(map(self._readable, asked.prompt))
         request = Request(asked.id, prompt, asked.max_tokens, asked.sampling, resumed=asked.resumed)
-        own = Sequence(sequence.id, request, 0, [], pages=sequence.pages)
-        for page, name in zip(sequence.pages, sequence.names[1:], strict=False):
+        own = Sequence(sequence.id, request, 0, [], tables=sequence.tables[:1])
+        for page, name in zip(sequence.tables[0], sequence.names[1:], strict=False):
             if self._names.get(page) != name:
                 break
             own.found += 1
@@ -113,7 +115,7 @@ class Drafter:
         for chunk in plan:
             own = chunk.sequence
             own.advance_to(chunk.end)
-            for page in own.pages[max(chunk.start // size, own.found) : -(-chunk.end // size)]:
+            for page in own.tables[0][max(chunk.start // size, own.found) : -(-chunk.end // size)]:
                 self._names.pop(page, None)
             if chunk.samples:
                 own.tokens.append(self._readable(next(sampled) or 0))
@@ -125,7 +127,7 @@ class Drafter:
     def _name_pages(self, own: Sequence, sequence: Sequence) -> None:
         full = min(own.computed, sequence.computed) // self._limits.page_size
         for index in range(own.found, min(full, len(sequence.names) - 1)):
-            self._names[own.pages[index]] = sequence.names[index + 1]
+            self._names[own.tables[0][index]] = sequence.names[index + 1]
             own.found = index + 1
 
     def _readable(self, token: int) -> int:

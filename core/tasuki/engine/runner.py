@@ -4,10 +4,10 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
-from tasuki.kernels.interface import Batch, Draw, Indices, Model, Sampled, Wanted
+from tasuki.engine.batching import make_batch
+from tasuki.kernels.interface import Draw, Model, Sampled, Wanted
 from tasuki.model.penalties import History, penalise
 from tasuki.model.steering import FORBIDDING, add_biases
 from tasuki.request import Score
@@ -98,38 +98,3 @@ def _scores_wanted(plan: Plan, sampling: list[Chunk]) -> list[Wanted]:
     for row, (request, position) in enumerate(scored, len(sampling)):
         wanted.append(Wanted(row, request.logprobs or 0, request.prompt[position + 1]))
     return wanted
-
-
-def make_batch(plan: Plan, page_size: int, carried: dict[Sequence, int]) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    starts, picks, scored, carried_rows = [0], [], [], []
-    page_table = np.zeros((len(plan), max(len(chunk.sequence.pages) for chunk in plan)), np.int32)
-    for row, chunk in enumerate(plan):
-        pages, span = chunk.sequence.pages, range(chunk.start, chunk.end)
-        page_table[row, : len(pages)] = pages
-        tokens += chunk.guessed[-1:] or chunk.sequence.tokens[chunk.start : chunk.end]
-        if chunk.sequence in carried and not chunk.guessed:
-            carried_rows.append(len(tokens))
-            tokens.append(0)
-        positions += span
-        slots += [pages[at // page_size] * page_size + at % page_size for at in span]
-        if chunk.scored:
-            scored += [starts[-1] + at - chunk.start for at in chunk.scored]
-        starts.append(len(tokens))
-        if chunk.samples:
-            picks.append(len(tokens) - 1)
-    return Batch(
-        tokens=_indices(tokens),
-        positions=_indices(positions),
-        slots=_indices(slots),
-        starts=_indices(starts),
-        page_table=page_table,
-        picks=_indices(picks + scored),
-        carried=_indices(carried_rows + list(carried.values())).reshape(2, -1),
-    )
-
-
-def _indices(values: list[int]) -> Indices:
-    return np.array(values, np.int32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,10 +18,69 @@ Rows = TypeVar("Rows")  # activations, one row a token, in whatever form the ker
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """Of a group of layers, whose keys and values share pages."""
+
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
+    window: int = 0  # positions that a token sees, its own included, or 0 for all
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Of the recurrent layers. Their state is a float32 cell for each layer and value head, which
+    has a matrix, [key_dim, row], and then the last inputs of that head's query, key and value."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def row(self) -> int:
+        return self.value_dim + -self.value_dim % 32
+
+    @property
+    def cell(self) -> int:
+        floats = self.key_dim * self.row + HISTORY * (2 * self.key_dim + self.value_dim)
+        return floats + -floats % 16
+
+    def pages(self, page_bytes: int) -> int:
+        return -(-self.layers * self.value_heads // (page_bytes // (4 * self.cell)))
+
+
+HISTORY = 3  # inputs before its own that the convolution has for a token
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    groups: tuple[AttentionShape, ...]
+    delta: DeltaShape | None = None
+
+    def page_bytes(self, of_group: Callable[[AttentionShape], int]) -> int:
+        size = max(4 * self.delta.cell if self.delta else 0, *map(of_group, self.groups))
+        return size + -size % 64
+
+
+class Store(NamedTuple):
+    """Where a layer's keys and values are. A recurrent layer has only a `layer`."""
+
+    group: int
+    layer: int
+
+
+class Origin(IntEnum):
+    """Of the recurrent state that a sequence's rows begin with."""
+
+    LEADER = 0  # it goes on from another, as its follower. Padding is so too, and follows none.
+    NOTHING = 1
+    SOURCE = 2
+
+
+ORIGIN, FOLLOWER, STATES = range(3)  # then the pages of the source, and those of the target
+NO_FOLLOWER = -1
 
 
 @dataclass(frozen=True)
@@ -39,13 +99,14 @@ class Batch:
 
     tokens: Indices  # [tokens]
     positions: Indices  # [tokens] within the token's sequence
-    slots: Indices  # [tokens] page * page size + offset, where the token's key and value go
+    slots: Indices  # [groups, tokens] page * page size + offset, where a key and value go
     starts: Indices  # [sequences + 1] each sequence's first row
-    page_table: Indices  # [sequences, pages]
+    page_table: Indices  # [groups, sequences, pages]
     picks: Indices  # the rows whose logits are wanted
     # [2, n] rows of `tokens` that the host has not read yet, and where each is among the tokens
     # that the step before sampled. Empty if that step was done.
     carried: Indices
+    states: Indices  # [sequences, STATES + 2 * pages of a state]
 
 
 @dataclass(frozen=True)
@@ -55,10 +116,12 @@ class StoredMatrix:
     outputs: int
     inputs: int
     dtype: torch.dtype
-    read: Callable[[], Tensor]
-    of_vocabulary: bool = False  # it is the embedding, or the head
+    read: Callable[[int], Tensor]  # one of the stack
+    stack: int = 1  # one for each expert
+    of_vocabulary: bool = False  # it is an embedding, or the head
+    delicate: bool = False  # it is never quantized
     # [outputs, 1], if it was stored in FP8 and each row has one scale.
-    read_scales: Callable[[], Tensor] | None = None
+    read_scales: Callable[[int], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +130,9 @@ class Linear:
     outputs: int
     inputs: int
     bias: Tensor | None = None
-    scales: Tensor | None = None  # [1, outputs] float32, of FP8 weights
+    scales: Tensor | None = None  # [stack, outputs] float32, of FP8 weights
+    partial: bool = False  # with several ranks, its product is one term of a sum
+    within: tuple[int, int] | None = None  # of a table: its first column, and how many there are
 
 
 @dataclass(frozen=True)
@@ -76,10 +141,43 @@ class Norm:
     epsilon: float
 
 
-@dataclass(frozen=True)
+class HeadNorms(NamedTuple):
+    query: Norm
+    key: Norm
+    values: bool = False  # they are normed too, with no weight
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Tensor  # [head_dim / 2] float32 radians a position
-    scale: float
+    scales: Tensor  # likewise, of each pair
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1  # its approximation by tanh
+    SIGMOID = 2
+
+
+GELU_SLOPE, GELU_BEND = 2 * (2 / np.pi) ** 0.5, 0.044715  # x * sigmoid(slope * (x + bend * x ** 3))
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Linear
+    activation: Activation
+    down: Linear
+    chosen: int  # for each token
+    renormalised: bool  # their weights are made to add up to 1
+    scales: Tensor  # [experts] of those weights
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    taps: Tensor  # [HISTORY + 1, channels] of the convolution, oldest first
+    rates: Tensor  # [value heads] of decay
+    biases: Tensor  # [value heads] of its input
+    norm: Norm
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,15 +211,27 @@ class Ops(Protocol[Rows]):
         """The RMS-normed sum, and the sum itself."""
 
     def rotate_store(
-        self, qkv: Rows, rotation: Rows, head_norms: tuple[Norm, Norm] | None, layer: int
+        self, qkv: Rows, rotation: Rows, norms: HeadNorms | None, store: Store
     ) -> Rows:
-        """Norm and rotate queries and keys, write keys and values to their slots; the queries."""
+        """Norm and rotate queries and any keys, and store keys and values. Gives the queries."""
 
-    def attend(self, queries: Rows, layer: int) -> Rows:
+    def attend(self, queries: Rows, store: Store) -> Rows:
         """Causal attention over each sequence's pages."""
 
-    def gate(self, gate_up: Rows) -> Rows:
-        """SiLU of the first half, times the second half."""
+    def recur(self, x: Rows, rule: DeltaRule, store: Store) -> Rows:
+        """Gated DeltaNet, from its convolution to its gated norm. A row of `x` is the queries,
+        keys, values and gates, and then for each value head a strength and an input of decay."""
+
+    def gate(self, gates: Rows, activation: Activation, ups: Rows | None = None) -> Rows:
+        """With no `ups`, they are the second half of `gates`. One gate may serve a whole row."""
+
+    def experts(self, x: Rows, scores: Rows, experts: Experts) -> Rows:
+        """The sum of each row's best experts, weighted by the softmax of its scores."""
+
+    def combine(self, x: Rows, x_scale: float, y: Rows, y_scale: float) -> Rows: ...
+
+    def cap(self, x: Rows, limit: float) -> Rows:
+        """Softly, by tanh."""
 
     def pick(self, x: Rows) -> Rows:
         """The rows whose logits are wanted."""
@@ -130,6 +240,7 @@ class Ops(Protocol[Rows]):
 Forward: TypeAlias = Callable[[Ops[Any]], Any]
 
 
+Reduce: TypeAlias = Callable[[Tensor], object]  # sums a tensor over the ranks, in place
 NOT_FINITE = -1  # what a sampling kernel writes in place of a token
 
 
@@ -200,7 +311,12 @@ class Kernels(Protocol):
 
     def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Linear]: ...
 
-    def place_vector(self, vector: Tensor) -> Tensor: ...
+    def place_vector(self, vector: Tensor) -> Tensor:
+        """As float32."""
 
-    def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
+    def place_bias(self, bias: Tensor) -> Tensor: ...
+
+    def bind(
+        self, forward: Forward, pages: Tensor, capacity: Capacity, reduce: Reduce | None = None
+    ) -> Model:
         """`pages` is zeroed memory on the device, [pages, page_bytes] uint8."""

@@ -7,10 +7,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from tasuki.kernels import noise
-from tasuki.kernels.interface import NOT_FINITE, Norm
+from tasuki.kernels.interface import (
+    FOLLOWER,
+    HISTORY,
+    NOT_FINITE,
+    ORIGIN,
+    STATES,
+    Activation,
+    DeltaRule,
+    DeltaShape,
+    HeadNorms,
+    Linear,
+    Norm,
+    Origin,
+)
 from tasuki.kernels.tensors.eight_bit import quantize
-from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Spans
-from tasuki.kernels.tensors.paging import Pages
+from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Runs, Spans
+from tasuki.kernels.tensors.paging import Cells, Pages
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -19,13 +32,17 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Te
 
 
 def rotate_store(
-    qkv: Tensor, rotation: Tensor, head_norms: tuple[Norm, Norm] | None, slots: Tensor, pages: Pages
+    qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, slots: Tensor | None, pages: Pages
 ) -> Tensor:
     _, page_size, kv_heads, head_dim = pages.keys.shape
     heads = qkv.unflatten(1, (-1, head_dim))
+    if slots is None:
+        return _rotate(_rms_norm(heads, norms.query) if norms else heads, rotation)
     queries, keys, values = heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
-    if head_norms:
-        queries, keys = _rms_norm(queries, head_norms[0]), _rms_norm(keys, head_norms[1])
+    if norms:
+        queries, keys = _rms_norm(queries, norms.query), _rms_norm(keys, norms.key)
+        if norms.values:
+            values = _rms_norm(values, Norm(torch.ones_like(norms.key.weight), norms.key.epsilon))
     real = slots != NO_SLOT
     places = slots[real] // page_size, slots[real] % page_size
     # flash-attn multiplies the unused rows of a page by 0, so none may be left NaN for later.
@@ -43,10 +60,13 @@ def attend(queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
     for (start, end), length, table in zip(
         rows, spans.lengths.tolist(), spans.page_table, strict=True
     ):
-        used = table[: -(-length // pages.keys.shape[1])]
-        keys, values = read_pages(pages, used).flatten(1, 2)[:, :length].to(queries.dtype)
-        positions = torch.arange(length, device=queries.device)
-        visible = positions <= positions[start - end :, None]
+        size, window = pages.keys.shape[1], pages.window or length
+        first = max(length - (end - start) + 1 - window, 0)
+        used = read_pages(pages, table[first // size : -(-length // size)]).flatten(1, 2)
+        keys, values = used.narrow(1, first % size, length - first).to(queries.dtype)
+        positions = torch.arange(first, length, device=queries.device)
+        behind = positions[start - end :, None] - positions
+        visible = (behind >= 0) & (behind < window)
         query, key, value = (x.transpose(0, 1)[None] for x in (queries[start:end], keys, values))
         mixed = functional.scaled_dot_product_attention(
             query, key, value, attn_mask=visible, enable_gqa=True
@@ -63,9 +83,39 @@ def read_pages(pages: Pages, numbers: Tensor) -> Tensor:
     )
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    gates, ups = gate_up.chunk(2, dim=-1)
-    return functional.silu(gates) * ups
+def recur(x: Tensor, rule: DeltaRule, cells: Cells, runs: Runs) -> Tensor:
+    shape, pool = cells.shape, cells.pool
+    in_page, pages = pool.shape[1] // shape.cell, (runs.states.shape[1] - STATES) // 2
+    numbers = cells.first + torch.arange(shape.value_heads, device=x.device)
+    every = pool[:, : in_page * shape.cell].unflatten(1, (in_page, -1))
+    out = x.new_zeros(len(x), shape.value_heads * shape.value_dim)
+    starts, followers = runs.starts.tolist(), set[int]()
+    for sequence, entry in enumerate(runs.states):
+        if entry[ORIGIN] == Origin.LEADER and sequence not in followers:
+            continue
+        followers.add(int(entry[FOLLOWER]))
+        source, target = (entry[STATES + at + numbers // in_page] for at in (0, pages))
+        state = every[source, numbers % in_page]
+        if entry[ORIGIN] == Origin.NOTHING:
+            state.zero_()
+        for row in range(starts[sequence], starts[sequence + 1]):
+            out[row] = _delta_step(x[row].float(), rule, shape, state).flatten()
+        every[target, numbers % in_page] = state
+    return out
+
+
+def multiply_grouped(x: Tensor, layer: Linear, ends: Tensor) -> Tensor:
+    groups, weights = x.tensor_split(ends[:-1].tolist()), layer.weight.chunk(len(ends))
+    scales = [1] * len(ends) if layer.scales is None else layer.scales
+    each = zip(groups, weights, scales, strict=True)
+    products = [rows @ weight.to(x.dtype).T * scale for rows, weight, scale in each if len(rows)]
+    return torch.cat(products).to(x.dtype)
+
+
+def gate(gates: Tensor, activation: Activation, ups: Tensor) -> Tensor:
+    if activation is Activation.GELU:
+        return functional.gelu(gates, approximate="tanh") * ups
+    return (functional.silu(gates) if activation is Activation.SILU else gates.sigmoid()) * ups
 
 
 def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
@@ -81,16 +131,45 @@ OPERATIONS = Operations(
     rotate_store=rotate_store,
     attend_prompts=attend,
     attend_streams=attend,
+    recur=recur,
+    multiply_grouped=multiply_grouped,
     gate=gate,
     quantize=quantize,
     sample=sample,
 )
 
 
+def _delta_step(x: Tensor, rule: DeltaRule, shape: DeltaShape, cells: Tensor) -> Tensor:
+    """One token, for every head. `cells` is changed in place."""
+    heads, dim, value_dim = shape.value_heads, shape.key_dim, shape.value_dim
+    channels = [shape.key_heads * dim, shape.key_heads * dim, heads * value_dim]
+    *inputs, gates, strengths, levels = x.split([*channels, heads * value_dim, heads, heads])
+    sizes = [dim * shape.row, HISTORY * dim, HISTORY * dim, HISTORY * value_dim]
+    matrix, *histories = cells[:, : sum(sizes)].split(sizes, dim=1)
+
+    def convolved(new: Tensor, taps: Tensor, history: Tensor) -> Tensor:
+        def by_head(rows: Tensor) -> Tensor:
+            own = rows.unflatten(1, (-1, history.shape[1] // HISTORY)).transpose(0, 1)
+            return own.repeat_interleave(heads // len(own), 0)
+
+        window = torch.cat((history.unflatten(1, (HISTORY, -1)), by_head(new[None])), dim=1)
+        history.copy_(window[:, 1:].flatten(1))
+        return functional.silu((window * by_head(taps)).sum(1))
+
+    query, key, value = map(convolved, inputs, rule.taps.split(channels, dim=1), histories)
+    query, key = (each * torch.rsqrt(each.square().sum(1, True) + 1e-6) for each in (query, key))
+    state = matrix.unflatten(1, (dim, -1))[..., :value_dim]
+    state *= torch.exp(-rule.rates * functional.softplus(levels + rule.biases))[:, None, None]
+    change = (value - (state * key[..., None]).sum(1)) * strengths.sigmoid()[:, None]
+    state += key[..., None] * change[:, None]
+    result: Tensor = (state * query[..., None]).sum(1) / dim**0.5
+    return _rms_norm(result, rule.norm) * functional.silu(gates.view(heads, -1))
+
+
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
     scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
-    return scaled.to(x.dtype) * norm.weight
+    return (scaled * norm.weight).to(x.dtype)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import structlog
 from tasuki import host
 from tasuki.errors import StartupError
 from tasuki.model.files import TOKENIZER, fetch_model, read_json
+from tasuki.model.inventory import parameters
 from tasuki.model.memory import host_allowance
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
@@ -37,7 +38,8 @@ def prepare_draft(options: EngineOptions, model: Path, weights: bool = True) -> 
 
 def _check_draft(options: EngineOptions, model: Path, draft: Path) -> None:
     """With other tokens it would do no harm, but no good either."""
-    read_spec(draft)
+    if not read_spec(draft).remembers_all or all(x.window for x in read_spec(model).attentions):
+        raise StartupError("a draft needs full attention in every layer, and its model in some")
     files = (read_json(x / TOKENIZER, optional=options.random_weights) for x in (model, draft))
     ours, theirs = (each.get("model", {}).get("vocab") for each in files)
     if ours != theirs:
@@ -56,6 +58,6 @@ def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -
     spec = read_spec(folder)
     check_context(options, spec)
     if all(placement.device == "cpu" for placement in workers):
-        least = spec.parameters * (1 if options.quantize else 2)
+        least = parameters(spec) * (1 if options.quantize else 2)
         host_allowance(host.available_memory(), least, len(workers))
     read_text_files(folder, tokenizer_needed=not options.random_weights)

@@ -1,39 +1,28 @@
 """Where weights come from. A checkpoint's tensors are all accounted for before any is read."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tasuki.errors import StartupError
 from tasuki.kernels.tensors.eight_bit import quantize
 from tasuki.model import fp8
-from tasuki.model.files import weight_files, weight_map, weights_identity
+from tasuki.model.files import weight_files, weights_identity
+from tasuki.model.inventory import EMBEDDING, HEAD, Inventory
 from tasuki.model.spec import ModelSpec, read_config
+from tasuki.model.tensor_files import Entry, list_tensors
+from tasuki.settings import Shard
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+NEAR_ONE = re.compile(r"norm(_\d)?\.weight$|scalar$|scale$")
 RANDOM_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix begin alike
-
-
-@dataclass(frozen=True)
-class _Entry:
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self) -> Tensor:
-        # Opening the file each time lets its pages go as soon as they have been copied.
-        with safe_open(self.file, "pt") as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
 
 
 class Weights(Protocol):
@@ -61,18 +50,18 @@ class Weights(Protocol):
 
 class Checkpoint:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._entries = _list_tensors(folder)
+        self._entries = list_tensors(folder)
         self._scales = _take_scales(self._entries, spec.fp8_block) if spec.fp8_block else {}
         self.scaled_by_row = {
             name
             for name, (_, tile) in self._scales.items()
             if tile[1] >= self._entries[name].shape[1]
         }
-        expected = spec.tensor_shapes()
         spare_head = spec.tie_word_embeddings and HEAD in self._entries
-        if spare_head:
-            expected[HEAD] = expected[EMBEDDING]
-        _account_for(self._entries, expected)
+        inventory = Inventory(spec, Shard(), spare_head)
+        for name in inventory.optional:
+            self._entries.pop(name, None)
+        _account_for(self._entries, inventory.shapes())
         # A head that differs from the embedding is real, whatever the config says of tying.
         if spare_head and self.read(HEAD).equal(self.read(EMBEDDING)):
             del self._entries[HEAD]
@@ -101,7 +90,9 @@ class RandomWeights:
         config = read_config(folder)
         named = str(config.get("dtype", config.get("torch_dtype")))
         self.dtype = {"float16": torch.float16, "float32": torch.float32}.get(named, torch.bfloat16)
-        self.tensors = {name: (shape, self.dtype) for name, shape in spec.tensor_shapes().items()}
+        shapes = Inventory(spec, Shard()).shapes()
+        self.tensors = {name: (shape, self.dtype) for name, shape in shapes.items()}
+        self._offset = 1 - spec.traits.norm_offset
         self.identity = weights_identity(folder, [])
         layers = (name for name in self.tensors if name.endswith("_proj.weight"))
         self.scaled_by_row = set(layers if spec.fp8_block == (0, 0) else ())
@@ -113,35 +104,15 @@ class RandomWeights:
         shape, _ = self.tensors[name]
         size, start = math.prod(shape), zlib.crc32(name.encode()) % RANDOM_PERIOD
         values = self._numbers.repeat(2 + size // RANDOM_PERIOD)[start : start + size].view(shape)
-        return values + 1 if name.endswith("norm.weight") else values
+        return values + self._offset if NEAR_ONE.search(name) else values
 
     def read_scales(self, name: str) -> Tensor:
         return quantize(self.read(name))[1]
 
 
-def _list_tensors(folder: Path) -> dict[str, _Entry]:
-    """Where there is an index it alone says which file a tensor is in, so stale copies are moot."""
-    index = weight_map(folder)
-    entries = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 - it is not iterable
-                    if index is None or index.get(name) == path:
-                        tensor = file.get_slice(name)
-                        shape = tuple(tensor.get_shape())
-                        entries[name] = _Entry(path, name, shape, tensor.get_dtype())
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{path} is not a whole safetensors file: {error}") from None
-    # Older checkpoints saved RoPE's frequencies, which follow from the config.
-    return {
-        name: each for name, each in entries.items() if not name.endswith("rotary_emb.inv_freq")
-    }
-
-
 def _take_scales(
-    entries: dict[str, _Entry], block: tuple[int, int]
-) -> dict[str, tuple[_Entry, tuple[int, int]]]:
+    entries: dict[str, Entry], block: tuple[int, int]
+) -> dict[str, tuple[Entry, tuple[int, int]]]:
     """Each FP8 matrix's scales, and what each of those covers. `entries` is left as if the
     checkpoint had no FP8."""
     scales, plain = {}, entries[EMBEDDING].dtype if EMBEDDING in entries else "BF16"
@@ -158,7 +129,7 @@ def _take_scales(
     return scales
 
 
-def _account_for(entries: dict[str, _Entry], expected: dict[str, tuple[int, ...]]) -> None:
+def _account_for(entries: dict[str, Entry], expected: dict[str, tuple[int, ...]]) -> None:
     for problem, names in (
         ("lacks", expected.keys() - entries.keys()),
         ("has, but config.json has no use for,", entries.keys() - expected.keys()),

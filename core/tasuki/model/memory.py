@@ -1,5 +1,7 @@
 """Fitting the KV cache, and so the context limit, into the memory that there is."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tasuki.errors import StartupError
@@ -57,10 +59,12 @@ def plan_cache(
     model_context: int,
     allowance: Allowance,
     page_bytes: int,
-    page_size: int,
+    pages_for: Callable[[int], int],
 ) -> CachePlan:
+    """`pages_for` is the most that a sequence of some length needs."""
+
     def bytes_for(tokens: int) -> int:
-        return -(-tokens // page_size) * page_bytes
+        return pages_for(tokens) * page_bytes
 
     wanted, size = options.max_model_len or model_context, options.kv_cache_size
     if size is None:
@@ -71,7 +75,7 @@ def plan_cache(
             f"and each worker has {format_size(allowance.if_asked)} to spare"
         )
     pages = size // page_bytes
-    context = min(wanted, pages * page_size)
+    context = bisect_right(range(1, wanted + 1), pages, key=pages_for)
     least = options.max_model_len or min(wanted, SMALLEST_CONTEXT)
     if context < least:
         raise StartupError(

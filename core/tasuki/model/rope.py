@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tasuki.kernels.interface import Rotary
 from tasuki.model.spec import Rope
@@ -11,17 +12,24 @@ from tasuki.model.spec import Rope
 
 def rotary(rope: Rope, head_dim: int, device: torch.device) -> Rotary:
     """Every scaling slows each pair by some share of `factor`; they differ in that share."""
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    turned = rope.turned(head_dim)
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, turned, 2).float() / turned)
     slowed, scale = torch.zeros_like(frequencies), 1.0
     match rope.rope_type:
         case "linear":
             slowed += 1
+        case "proportional":
+            slowed += 1
+            frequencies[int(rope.partial_rotary_factor * head_dim // 2) :] = 0
         case "llama3":
             turns = frequencies * rope.original_max_position_embeddings / math.tau
             slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
         case "yarn":
-            slowed, scale = _yarn_shares(rope, head_dim), _yarn_scale(rope)
-    return Rotary(torch.lerp(frequencies, frequencies / rope.factor, slowed).to(device), scale)
+            slowed, scale = _yarn_shares(rope, turned), _yarn_scale(rope)
+    frequencies = torch.lerp(frequencies, frequencies / rope.factor, slowed)
+    still = 0, (head_dim - turned) // 2
+    scales = pad(torch.full_like(frequencies, scale), still, value=1)
+    return Rotary(pad(frequencies, still).to(device), scales.to(device))
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

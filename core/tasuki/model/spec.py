@@ -1,7 +1,5 @@
 """What config.json says about a decoder, with anything that we cannot run refused by name."""
 
-import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,35 +7,23 @@ import msgspec
 
 from tasuki.errors import StartupError
 from tasuki.model import fp8
+from tasuki.model.families import DELTA, FULL, WINDOW, Config, Family, Traits, find_family
 from tasuki.model.files import CONFIG, read_json
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Amount = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-
-@dataclass(frozen=True)
-class Family:
-    """How an architecture differs from Llama, and what its config may leave unsaid."""
-
-    defaults: dict[str, Any]
-    qkv_bias: bool = False
-    head_norms: bool = False
-
-
-FAMILIES = {
-    "LlamaForCausalLM": Family({"max_position_embeddings": 2048}),
-    "Qwen2ForCausalLM": Family({"max_position_embeddings": 32768}, qkv_bias=True),
-    "Qwen3ForCausalLM": Family(
-        {"max_position_embeddings": 32768, "head_dim": 128}, head_norms=True
-    ),
-}
-
+MOST_LAYERS = 1024
+DELTA_TAPS = 4  # of the convolution
+ACTIVATIONS = {"silu": "SILU", "swish": "SILU", "gelu_pytorch_tanh": "GELU"}
 # Each kind of RoPE, with the parameters that it cannot do without.
 ROPE_TYPES = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
 }
 
 
@@ -46,6 +32,7 @@ class Rope(msgspec.Struct, frozen=True):
     factor: Positive
     rope_type: str = "default"
     rope_theta: Positive = 10_000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     beta_fast: Positive = 32.0
@@ -55,74 +42,87 @@ class Rope(msgspec.Struct, frozen=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
+    def turned(self, head_dim: int) -> int:
+        """How many of a head's first dimensions are paired off and rotated."""
+        whole = self.rope_type == "proportional"  # which stills some pairs instead
+        return head_dim if whole else int(head_dim * self.partial_rotary_factor)
 
-class ModelSpec(msgspec.Struct, frozen=True):
+
+class AttentionSpec(msgspec.Struct, frozen=True):
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    rope: Rope
+    window: Amount  # positions that a token sees, its own included, or 0 for all
+    source: int  # the layer whose keys and values it reads: usually itself
+    keys_are_values: bool
+
+
+class DeltaSpec(msgspec.Struct, frozen=True, rename=lambda name: f"linear_{name}"):
+    """Gated DeltaNet."""
+
+    num_key_heads: Count = 16
+    num_value_heads: Count = 32
+    key_head_dim: Count = 128
+    value_head_dim: Count = 128
+
+
+class ExpertsSpec(msgspec.Struct, frozen=True):
+    num_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Count
+    norm_topk_prob: bool = False
+    shared_expert_intermediate_size: Amount = 0
+
+
+class LayerSpec(msgspec.Struct, frozen=True):
+    mixer: AttentionSpec | DeltaSpec
+    dense_width: int  # 0 if it has only experts
+    experts: ExpertsSpec | None
+
+
+class _Fields(msgspec.Struct, frozen=True, kw_only=True):
     """The names are those of config.json."""
 
     vocab_size: Count
     hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=MOST_LAYERS)]
     num_attention_heads: Count
-    num_key_value_heads: Count
-    head_dim: Count
     max_position_embeddings: Count
-    rope: Rope
-    qkv_bias: bool
-    head_norms: bool
-    fp8_block: tuple[int, int] | None  # of an FP8 checkpoint: what shares a scale, or (0, 0)
+    hidden_act: str = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     rms_norm_eps: Positive = 1e-6
+    query_pre_attn_scalar: Positive | None = None  # in place of the head's size, to scale scores
+    final_logit_softcapping: Positive | None = None
+    hidden_size_per_layer_input: Amount = 0
+    num_kv_shared_layers: Amount = 0
+
+
+class ModelSpec(_Fields, frozen=True, kw_only=True):
+    traits: Traits
+    layers: tuple[LayerSpec, ...]
+    fp8_block: tuple[int, int] | None  # of an FP8 checkpoint: what shares a scale, or (0, 0)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
     @property
     def context_length(self) -> int:
         """YaRN is often switched on without raising max_position_embeddings to match."""
-        stretched = self.rope.original_max_position_embeddings * self.rope.factor
-        return max(self.max_position_embeddings, int(stretched) * (self.rope.rope_type == "yarn"))
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the checkpoint must hold."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries = self.num_attention_heads * self.head_dim
-        keys = self.num_key_value_heads * self.head_dim
-        qkv_bias = self.qkv_bias or self.attention_bias
-        layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm.weight": (hidden,),
-            "post_attention_layernorm.weight": (hidden,),
-        }
-        for name, outputs, inputs, bias in (
-            ("self_attn.q_proj", queries, hidden, qkv_bias),
-            ("self_attn.k_proj", keys, hidden, qkv_bias),
-            ("self_attn.v_proj", keys, hidden, qkv_bias),
-            ("self_attn.o_proj", hidden, queries, self.attention_bias and not self.qkv_bias),
-            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
-            ("mlp.up_proj", inner, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, inner, self.mlp_bias),
-        ):
-            layer[f"{name}.weight"] = (outputs, inputs)
-            if bias:
-                layer[f"{name}.bias"] = (outputs,)
-        if self.head_norms:
-            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
-        shapes = {
-            f"model.layers.{index}.{name}": shape
-            for index in range(self.num_hidden_layers)
-            for name, shape in layer.items()
-        }
-        shapes["model.embed_tokens.weight"] = (self.vocab_size, hidden)
-        shapes["model.norm.weight"] = (hidden,)
-        if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        return shapes
+        ropes = (each.rope for each in self.attentions if each.rope.rope_type == "yarn")
+        stretched = (int(rope.original_max_position_embeddings * rope.factor) for rope in ropes)
+        return max([self.max_position_embeddings, *stretched])
 
     @property
-    def parameters(self) -> int:
-        return sum(map(math.prod, self.tensor_shapes().values()))
+    def remembers_all(self) -> bool:
+        """Every layer has full attention."""
+        return sum(not each.window for each in self.attentions) == len(self.layers)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> Config:
     """config.json without its nulls. Where the text model is nested, its own values win."""
     config = read_json(folder / CONFIG)
     nested = config.get("text_config")
@@ -132,79 +132,141 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_spec(folder: Path) -> ModelSpec:
     config = read_config(folder)
     try:
-        family = _family(config)
-        config = family.defaults | config
-        basics = msgspec.convert(config, _Basics)
+        family = find_family(config)
+        renamed = {ours: config[own] for ours, own in family.renamed.items() if own in config}
+        config = family.defaults | config | renamed
+        fields = msgspec.convert(config, _Fields)
         _refuse_unsupported(config)
+        kinds = _layer_types(config, family, fields.num_hidden_layers)
         quantization = config.get("quantization_config")
-        derived = {
-            "num_key_value_heads": basics.num_attention_heads,
-            "head_dim": basics.hidden_size // basics.num_attention_heads,
-        }
-        fixed = {
-            "rope": _rope(config, basics.max_position_embeddings),
-            "qkv_bias": family.qkv_bias,
-            "head_norms": family.head_norms,
-            "fp8_block": fp8.read_block(quantization) if quantization else None,
-        }
-        spec = msgspec.convert(derived | config | fixed, ModelSpec)
-    except (msgspec.ValidationError, TypeError, AttributeError) as error:
-        raise StartupError(f"{folder / CONFIG} is not valid: {error}") from None
-    if spec.num_attention_heads % spec.num_key_value_heads or spec.head_dim % 2:
-        raise StartupError(
-            f"{folder / CONFIG} is not valid: num_key_value_heads must divide "
-            "num_attention_heads, and head_dim must be even"
+        return ModelSpec(
+            **msgspec.structs.asdict(fields),
+            traits=family.traits,
+            layers=tuple(_layer(config, family, kinds, index) for index in range(len(kinds))),
+            fp8_block=fp8.read_block(quantization) if quantization else None,
         )
+    except (
+        msgspec.ValidationError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:
+        raise StartupError(f"{folder / CONFIG} is not valid: {error}") from None
+
+
+def _stated(values: Config) -> Config:
+    """A null window is none at all, and not the default one."""
+    no_window = {"sliding_window": 0} if "sliding_window" in values else {}
+    return no_window | {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_unsupported(config: Config) -> None:
+    if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
+        raise StartupError(f"activation {activation} is not supported")
+    for name, harmless in (
+        ("attn_logit_softcapping", ()),
+        ("use_bidirectional_attention", (False, "vision")),
+        ("linear_conv_kernel_dim", (DELTA_TAPS,)),
+        ("vocab_size_per_layer_input", (0, config["vocab_size"])),
+        ("attn_output_gate", (True,)),
+        ("output_gate_type", ("silu", "swish")),
+    ):
+        if name in config and config[name] not in harmless:
+            raise StartupError(f"{name} of {config[name]} is not supported")
+
+
+def _layer_types(config: Config, family: Family, count: int) -> list[str]:
+    kinds = config.get("layer_types") or [family.layer_type(config, n) for n in range(count)]
+    possible = {FULL, DELTA if family.traits.gated_attention else WINDOW}
+    if others := set(kinds) - possible:
+        raise StartupError(f"layers of type {', '.join(sorted(others))} are not supported")
+    if len(kinds) != count or set(kinds) == {DELTA}:
+        raise ValueError("layer_types must have num_hidden_layers entries, and some attention")
+    return [*kinds[:-1], FULL] if family.traits.value_norm else kinds  # as transformers insists
+
+
+def _layer(config: Config, family: Family, kinds: list[str], index: int) -> LayerSpec:
+    mixer: AttentionSpec | DeltaSpec
+    if kinds[index] == DELTA:
+        mixer = msgspec.convert(config, DeltaSpec)
+        if mixer.num_value_heads % mixer.num_key_heads:
+            raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+    else:
+        mixer = _attention(config | _overrides(config, kinds[index], index), family, kinds, index)
+    sparse = (
+        config.get("enable_moe_block", config.get("num_experts"))
+        and index not in config.get("mlp_only_layers", ())
+        and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+    )
+    experts = msgspec.convert(config, ExpertsSpec) if sparse else None
+    if experts and experts.num_experts_per_tok > experts.num_experts:
+        raise ValueError("num_experts_per_tok is more than num_experts")
+    if experts and not config.get("enable_moe_block"):  # which puts them beside a dense block
+        return LayerSpec(mixer, 0, experts)
+    borrows = isinstance(mixer, AttentionSpec) and mixer.source != index
+    doubled = borrows and config.get("use_double_wide_mlp", False)
+    return LayerSpec(mixer, msgspec.convert(config, _Dense).intermediate_size << doubled, experts)
+
+
+class _Dense(msgspec.Struct):
+    intermediate_size: Count
+
+
+def _overrides(config: Config, kind: str, index: int) -> Config:
+    """Reads both spellings of a head size that differs by layer."""
+    if "per_layer_config" in config:
+        by_layer = {int(key): each for key, each in config["per_layer_config"].items()}
+        if others := by_layer.get(index, {}).keys() - {"head_dim", "num_key_value_heads"}:
+            raise StartupError(f"{min(others)} in per_layer_config is not supported")
+        return dict(by_layer.get(index, {}))
+    if kind != FULL or "global_head_dim" not in config:
+        return {}
+    heads = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+    return _stated({"head_dim": config["global_head_dim"], "num_key_value_heads": heads})
+
+
+def _attention(config: Config, family: Family, kinds: list[str], index: int) -> AttentionSpec:
+    kind, heads = kinds[index], config["num_attention_heads"]
+    storing = kinds[: max(len(kinds) - config.get("num_kv_shared_layers", 0), 0)]
+    if kind not in storing:
+        raise ValueError("num_kv_shared_layers leaves no layer to share from")
+    last_alike = len(storing) - 1 - storing[::-1].index(kind)
+    derived = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
+    fixed = {
+        "rope": _rope(config, kind),
+        "window": config.get("sliding_window", 0) if kind == WINDOW else 0,
+        "source": min(index, last_alike),
+        "keys_are_values": kind == FULL and config.get("attention_k_eq_v", False),
+    }
+    spec = msgspec.convert(derived | config | fixed, AttentionSpec)
+    turned = spec.rope.turned(spec.head_dim)
+    if turned < spec.head_dim and not family.traits.partial_rotary:
+        raise StartupError("partial_rotary_factor is not supported")
+    if heads % spec.num_key_value_heads or spec.head_dim % 2 or turned % 2:
+        raise ValueError(
+            "num_key_value_heads must divide num_attention_heads, and head_dim must be even"
+        )
+    if kind == WINDOW and not spec.window:
+        raise ValueError(f"layers of type {WINDOW} need a sliding_window")
     return spec
 
 
-class _Basics(msgspec.Struct):
-    """The fields that are used before the rest are checked."""
-
-    hidden_size: Count
-    num_attention_heads: Count
-    num_hidden_layers: Count
-    max_position_embeddings: Count
-    max_window_layers: int = 0
-
-
-def _stated(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _family(config: dict[str, Any]) -> Family:
-    named = config.get("architectures") or config.get("model_type", "(not named)")
-    name = named[0] if isinstance(named, list) else named
-    for architecture, family in FAMILIES.items():
-        if name in (architecture, architecture.removesuffix("ForCausalLM").lower()):
-            return family
-    raise StartupError(f"architecture {name} is not supported; these are: {', '.join(FAMILIES)}")
-
-
-def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise StartupError(f"activation {activation} is not supported")
-    if others := set(config.get("layer_types", ())) - {"full_attention"}:
-        raise StartupError(f"layers of type {', '.join(sorted(others))} are not supported")
-    windowed = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 0)
-    if config.get("use_sliding_window") and windowed and "layer_types" not in config:
-        raise StartupError("layers of type sliding_attention are not supported")
-
-
-def _rope(config: dict[str, Any], longest: int) -> dict[str, Any]:
+def _rope(config: Config, kind: str) -> dict[str, Any]:
     """Reads both spellings: rope_theta beside rope_scaling, and rope_parameters."""
-    stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    stated = _stated(stated.get("full_attention", stated))
-    kind = stated.get("rope_type", stated.get("type", "default"))
-    if kind not in ROPE_TYPES:
-        raise StartupError(f"RoPE type {kind} is not supported; these are: {', '.join(ROPE_TYPES)}")
-    if missing := [name for name in ROPE_TYPES[kind] if name not in stated]:
-        raise StartupError(f"RoPE type {kind} needs {', '.join(missing)} in {CONFIG}")
-    if (config | stated).get("partial_rotary_factor", 1) != 1:
-        raise StartupError("partial_rotary_factor is not supported")
-    original = "original_max_position_embeddings"
+    given: list[Config] = [config.get(name) or {} for name in ("rope_parameters", "rope_scaling")]
+    newer, older = (_stated(each.get(kind) or each) for each in given)
+    if kind == WINDOW and "rope_local_base_freq" in config:  # Gemma stretches only full attention
+        config, older = config | {"rope_theta": config["rope_local_base_freq"]}, {}
+    stated = older or newer
+    name = stated.get("rope_type", stated.get("type", "default"))
+    if name not in ROPE_TYPES:
+        raise StartupError(f"RoPE type {name} is not supported; these are: {', '.join(ROPE_TYPES)}")
+    if missing := [each for each in ROPE_TYPES[name] if each not in stated]:
+        raise StartupError(f"RoPE type {name} needs {', '.join(missing)} in {CONFIG}")
+    original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
     trained = config.get(original) or stated.get(original) or longest
-    # A rope_scaling that was added by hand to a newer config must not lose the theta beside it.
-    theta = (config | config.get("rope_parameters", {})).get("rope_theta", 10_000.0)
-    defaults = {"rope_theta": theta, "factor": longest / trained}
-    return defaults | stated | {"rope_type": kind, original: trained}
+    # A rope_scaling that was added by hand to a newer config must not lose the values beside it.
+    beside = {x: (config | newer).get(x) for x in ("rope_theta", "partial_rotary_factor")}
+    defaults = _stated(beside) | {"factor": longest / trained}
+    return defaults | stated | {"rope_type": name, original: trained}

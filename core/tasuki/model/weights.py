@@ -1,105 +1,193 @@
-"""From a checkpoint's tensors to a decoder, with products of the same input merged."""
+"""From a checkpoint's tensors to a decoder, as the inventory lists them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import torch
 from torch import Tensor
 
-from tasuki.kernels.interface import AttentionShape, Kernels, Linear, Norm, StoredMatrix
-from tasuki.model.checkpoint import EMBEDDING, HEAD, Weights
-from tasuki.model.decoder import Decoder, Layer
+from tasuki.kernels.interface import (
+    Activation,
+    DeltaRule,
+    Experts,
+    HeadNorms,
+    Kernels,
+    Linear,
+    Norm,
+    StoredMatrix,
+)
+from tasuki.model import decoder
+from tasuki.model.caching import plan_caching
+from tasuki.model.checkpoint import Weights
+from tasuki.model.inventory import HEAD, Inventory, Matrix, Piece, Vector
 from tasuki.model.rope import rotary
-from tasuki.model.spec import ModelSpec
+from tasuki.model.spec import ACTIVATIONS, AttentionSpec, ExpertsSpec, ModelSpec
+from tasuki.settings import Shard
 
-LAYER_PRODUCTS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "attention_out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
+WHOLE = Shard()
 
 
-def attention_shape(spec: ModelSpec) -> AttentionShape:
-    return AttentionShape(
-        spec.num_hidden_layers, spec.num_attention_heads, spec.num_key_value_heads, spec.head_dim
+def stored_matrices(
+    spec: ModelSpec, weights: Weights, shard: Shard = WHOLE
+) -> dict[str, StoredMatrix]:
+    matrices = Inventory(spec, shard, HEAD in weights.tensors).matrices
+    return {name: _stored(weights, matrix) for name, matrix in matrices.items()}
+
+
+def load_decoder(
+    spec: ModelSpec, weights: Weights, kernels: Kernels, shard: Shard = WHOLE
+) -> decoder.Decoder:
+    loader = _Loader(spec, weights, kernels, shard)
+    return decoder.Decoder(
+        embedding=loader.linear("embedding"),
+        embedding_scale=spec.hidden_size**0.5 if spec.traits.scaled_embedding else 1,
+        layers=tuple(map(loader.layer, range(len(spec.layers)))),
+        final_norm=loader.norm("norm"),
+        head=loader.linear_if_any("head") or loader.linear("embedding"),
+        logit_cap=spec.final_logit_softcapping,
     )
 
 
-def stored_matrices(spec: ModelSpec, weights: Weights) -> dict[str, StoredMatrix]:
-    return {
-        product: _matrix(weights, [f"{module}.weight" for module in modules])
-        for product, modules in _products(spec, weights).items()
-    }
+class _Loader:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, shard: Shard) -> None:
+        self._spec, self._weights, self._kernels = spec, weights, kernels
+        self._inventory = Inventory(spec, shard, HEAD in weights.tensors)
+        self._placed = kernels.place_matrices(stored_matrices(spec, weights, shard))
+        self._stores = plan_caching(spec, shard).stores
+        self._activation = Activation[ACTIVATIONS[spec.hidden_act]]
+        self._rotary = cache(partial(rotary, device=kernels.device))
 
-
-def load_decoder(spec: ModelSpec, weights: Weights, kernels: Kernels) -> Decoder:
-    products = _products(spec, weights)
-    placed = kernels.place_matrices(stored_matrices(spec, weights))
-
-    def linear(product: str) -> Linear:
-        biases = [f"{module}.bias" for module in products[product]]
-        bias = (
-            kernels.place_vector(_joined(weights.read, biases))
-            if biases[0] in weights.tensors
-            else None
-        )
-        return replace(placed[product], bias=bias)
-
-    def norm(module: str) -> Norm:
-        weight = weights.read(f"model.{module}.weight")
-        return Norm(kernels.place_vector(weight), spec.rms_norm_eps)
-
-    def layer(name: str) -> Layer:
-        head_norms = None
-        if spec.head_norms:
-            head_norms = norm(f"{name}.self_attn.q_norm"), norm(f"{name}.self_attn.k_norm")
-        return Layer(
-            attention_norm=norm(f"{name}.input_layernorm"),
-            mlp_norm=norm(f"{name}.post_attention_layernorm"),
-            head_norms=head_norms,
-            **{product: linear(f"{name}.{product}") for product in LAYER_PRODUCTS},
+    def linear(self, name: str) -> Linear:
+        matrix, bias = self._inventory.matrices[name], self._inventory.biases.get(name)
+        placed = self._kernels.place_bias(self._read(bias)) if bias else None
+        return replace(
+            self._placed[name], bias=placed, partial=matrix.partial, within=matrix.within
         )
 
-    return Decoder(
-        embedding=linear("embedding"),
-        rotary=rotary(spec.rope, spec.head_dim, kernels.device),
-        layers=tuple(layer(f"layers.{index}") for index in range(spec.num_hidden_layers)),
-        final_norm=norm("norm"),
-        head=linear("head" if "head" in products else "embedding"),
-    )
+    def linear_if_any(self, name: str) -> Linear | None:
+        return self.linear(name) if name in self._placed else None
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self._vector(name), self._spec.rms_norm_eps)
+
+    def layer(self, index: int) -> decoder.Layer:
+        name, spec = f"layers.{index}", self._spec.layers[index]
+        scale = self._inventory.vectors.get(f"{name}.scale")
+        return decoder.Layer(
+            mixer_norm=self.norm(f"{name}.mixer_norm"),
+            mixer=(
+                self._attention(name, spec.mixer)
+                if isinstance(spec.mixer, AttentionSpec)
+                else self._delta(name, index)
+            ),
+            mixer_out=self.linear(f"{name}.mixer_out"),
+            after_mixer=self._norm_if_any(f"{name}.after_mixer"),
+            mlp_norm=self.norm(f"{name}.mlp_norm"),
+            mlp=self._mixture(name, spec.experts) if spec.experts else self._dense(name),
+            after_mlp=self._norm_if_any(f"{name}.after_mlp"),
+            own_input=self._own_input(name) if self._spec.hidden_size_per_layer_input else None,
+            scale=1 if scale is None or (read := self._read(scale)).is_meta else float(read),
+        )
+
+    def _attention(self, name: str, spec: AttentionSpec) -> decoder.Attention:
+        norms = None
+        if query := self._norm_if_any(f"{name}.q_norm"):
+            key = self._norm_if_any(f"{name}.k_norm") or query
+            norms = HeadNorms(query, key, self._spec.traits.value_norm)
+        return decoder.Attention(
+            qkv=self.linear(f"{name}.mixer_in"),
+            head_norms=norms,
+            rotary=self._rotary(spec.rope, spec.head_dim),
+            store=self._stores[spec.source],
+            gate=self.linear_if_any(f"{name}.mixer_gate"),
+        )
+
+    def _delta(self, name: str, index: int) -> decoder.DeltaNet:
+        taps, logs, biases = (self._vector(f"{name}.{x}") for x in ("taps", "A_log", "dt_bias"))
+        rule = DeltaRule(
+            taps[:, 0].T.contiguous(), logs.exp(), biases, self.norm(f"{name}.delta_norm")
+        )
+        return decoder.DeltaNet(self.linear(f"{name}.mixer_in"), rule, self._stores[index])
+
+    def _dense(self, name: str) -> decoder.Dense:
+        gate_up, down = self.linear(f"{name}.gate_up"), self.linear(f"{name}.down")
+        return decoder.Dense(gate_up, self._activation, down)
+
+    def _mixture(self, name: str, spec: ExpertsSpec) -> decoder.Mixture | decoder.DenseAndMixture:
+        router, stacked = self.linear(f"{name}.router"), self._dense(f"{name}.experts")
+        beside = f"{name}.expert_scales" in self._inventory.vectors
+        ones = self._kernels.place_vector(torch.ones(spec.num_experts))
+        experts = Experts(
+            *(stacked.gate_up, self._activation, stacked.down),
+            chosen=spec.num_experts_per_tok,
+            renormalised=spec.norm_topk_prob,
+            scales=self._vector(f"{name}.expert_scales") if beside else ones,
+        )
+        if not beside:
+            gate = self.linear_if_any(f"{name}.shared_gate")
+            return decoder.Mixture(router, experts, (self._dense(name), gate) if gate else None)
+        return decoder.DenseAndMixture(
+            dense=self._dense(name),
+            after_dense=self.norm(f"{name}.after_dense"),
+            router_norm=self.norm(f"{name}.router_norm"),
+            router=router,
+            experts_norm=self.norm(f"{name}.experts_norm"),
+            experts=experts,
+            after_experts=self.norm(f"{name}.after_experts"),
+        )
+
+    def _own_input(self, name: str) -> decoder.OwnInput:
+        # The projection is to be divided by the root of the hidden size, which only this can tell.
+        epsilon = self._spec.rms_norm_eps * self._spec.hidden_size
+        return decoder.OwnInput(
+            table=self.linear(f"{name}.input_table"),
+            projection=self.linear(f"{name}.input_projection"),
+            norm=Norm(self._vector("input_norm"), epsilon),
+            gate=self.linear(f"{name}.input_gate"),
+            activation=self._activation,
+            out=self.linear(f"{name}.input_out"),
+            after=self.norm(f"{name}.after_input"),
+        )
+
+    def _norm_if_any(self, name: str) -> Norm | None:
+        return self.norm(name) if name in self._inventory.vectors else None
+
+    def _vector(self, name: str) -> Tensor:
+        return self._kernels.place_vector(self._read(self._inventory.vectors[name]))
+
+    def _read(self, vector: Vector) -> Tensor:
+        return (_joined(self._weights.read, vector.pieces).float() + vector.offset) * vector.factor
 
 
-def _products(spec: ModelSpec, weights: Weights) -> dict[str, list[str]]:
-    """Each matrix that the decoder uses, and the checkpoint's modules that make it up."""
-    products = {
-        f"layers.{index}.{product}": [f"model.layers.{index}.{module}" for module in modules]
-        for index in range(spec.num_hidden_layers)
-        for product, modules in LAYER_PRODUCTS.items()
-    }
-    products["embedding"] = ["model.embed_tokens"]
-    if HEAD in weights.tensors:
-        products["head"] = ["lm_head"]
-    return products
+def _stored(weights: Weights, matrix: Matrix) -> StoredMatrix:
+    stack, first = matrix.stack, matrix.stack[0]
+    names = {piece.name for pieces in stack for piece in pieces}
 
+    def read_scales(number: int) -> Tensor:
+        return _joined(weights.read_scales, [replace(x, columns=None) for x in stack[number]])
 
-def _matrix(weights: Weights, names: list[str]) -> StoredMatrix:
-    shapes, dtypes = zip(*(weights.tensors[name] for name in names), strict=True)
     return StoredMatrix(
-        outputs=sum(shape[0] for shape in shapes),
-        inputs=shapes[0][1],
-        dtype=reduce(torch.promote_types, dtypes),
-        read=partial(_joined, weights.read, names),
-        of_vocabulary=names[0] in (EMBEDDING, HEAD),
-        read_scales=(
-            partial(_joined, weights.read_scales, names)
-            if weights.scaled_by_row >= set(names)
-            else None
-        ),
+        outputs=sum(piece.size[0] for piece in first),
+        inputs=first[0].size[1],
+        dtype=reduce(torch.promote_types, {weights.tensors[name][1] for name in names}),
+        read=lambda number: _joined(weights.read, stack[number]),
+        stack=len(stack),
+        of_vocabulary=matrix.within is not None,
+        delicate=matrix.delicate,
+        read_scales=read_scales if weights.scaled_by_row >= names else None,
     )
 
 
-def _joined(read: Callable[[str], Tensor], names: list[str]) -> Tensor:
-    tensors = list(map(read, names))
-    return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+def _joined(read: Callable[[str], Tensor], pieces: Sequence[Piece]) -> Tensor:
+    """A run of rows or columns is a view of the file, of which no more is read than is used."""
+
+    def part(piece: Piece) -> Tensor:
+        tensor, rows = read(piece.name), piece.rows
+        if piece.columns:
+            tensor = tensor[:, piece.columns.start : piece.columns.stop]
+        if isinstance(rows, range):
+            return tensor[rows.start : rows.stop]
+        return tensor[list(rows)] if rows else tensor
+
+    return torch.cat(list(map(part, pieces))) if len(pieces) > 1 else part(pieces[0])

@@ -1,104 +1,195 @@
 """A sequence's pages: finding them, reserving them, naming them and giving them back."""
 
-from tasuki.scheduling.names import page_names, root_name
-from tasuki.scheduling.pool import PagePool
-from tasuki.scheduling.sequence import Sequence
+from collections.abc import Iterator
+
+from tasuki.scheduling.groups import NO_PAGE, Groups
+from tasuki.scheduling.names import root_name
+from tasuki.scheduling.pool import Name, PagePool
+from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.scheduling.states import States
+
+# A chat's next turn may lack the last few tokens of this one's prompt, which open its reasoning.
+PROMPTS_TAIL = 8
 
 
 class KvCache:
     """The one place that knows which positions a sequence can resume from."""
 
-    def __init__(self, pages: int, page_size: int, identity: bytes) -> None:
+    def __init__(self, pages: int, groups: Groups, identity: bytes) -> None:
         self.pool = PagePool(pages)
-        self.page_size = page_size
+        self.groups, self.page_size = groups, groups.page_size
+        self.states = States(self.pool, groups)
         self._identity = identity
 
     def root(self, tenant: str) -> bytes:
         return root_name(self._identity, tenant)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
     def cached_tokens(self, sequence: Sequence) -> int:
-        return len(self._find(sequence, 0, sequence.reusable)) * self.page_size
+        return self._resumable(sequence, sequence.reusable)[0]
+
+    def wanted(self, sequence: Sequence, start: int) -> int:
+        """Pages for its known tokens and the next, beside those that it would resume from."""
+        groups, end = self.groups, len(sequence.tokens) + 1
+        return sum(groups.most_to_add(x, start, end) for x in groups.windows) + groups.state_pages
 
     def reserve(self, sequence: Sequence, spare: int) -> bool:
-        """Give it pages for its known tokens and the next, if `spare` would still be free."""
-        found = self._find(sequence, 0, sequence.reusable)
-        self.pool.retain(found)
-        fresh = self.pages_for(len(sequence.tokens) + 1) - len(found)
-        if fresh + spare > self.pool.free:
-            self.pool.release(found)
+        """If so many more would still be free for each of `spare` others. Windows `grow` later."""
+        start, shared = self._resumable(sequence, sequence.reusable)
+        self._adopt(sequence, start)
+        if self.wanted(sequence, start) + spare * len(self.groups.windows) > self.pool.free:
+            self.release(sequence)
             return False
-        sequence.pages, sequence.found = found + self.pool.allocate(fresh), len(found)
-        sequence.skip_to(len(found) * self.page_size)
+        if not self.groups.windows[0]:
+            self._extend(sequence.tables[0], len(sequence.tokens) + 1)
+        sequence.state = self.states.allocate()
+        # Others will resume where it does, where it parts from them, and at its prompt's end.
+        prompts_end = (
+            max(sequence.request.asked - PROMPTS_TAIL, 0) // self.page_size * self.page_size
+        )
+        sequence.anchors = {start, shared, prompts_end}
+        sequence.skip_to(start)
         return True
 
-    def pin(self, sequence: Sequence) -> None:
-        """Give it those of its pages that are cached, and no others."""
-        sequence.pages = self._find(sequence, 0, len(sequence.tokens))
-        sequence.found = len(sequence.pages)
-        self.pool.retain(sequence.pages)
+    def pin(self, sequence: Sequence) -> int:
+        """Give it those of its pages that are cached, and no others. Returns where they end."""
+        end = self._resumable(sequence, len(sequence.tokens))[0]
+        end *= self.groups.plain or end == len(sequence.tokens)  # a peer has made room for no other
+        self._adopt(sequence, end)
+        return end
 
     def grow(self, sequence: Sequence, length: int) -> bool:
-        """Make sure that the last of so many tokens has a slot, as the others do."""
-        if length > len(sequence.pages) * self.page_size:
-            if not self.pool.free:
-                return False
-            sequence.pages += self.pool.allocate(1)
+        """Make sure that its next step has slots, of those for so many tokens."""
+        if self.groups.windows[-1]:
+            length = min(length, sequence.planned + self.groups.horizon)
+        if length <= len(sequence.tables[-1]) * self.page_size:
+            return True
+        count = self.groups.pages_for(length)
+        if sum(max(count - len(table), 0) for table in sequence.tables) > self.pool.free:
+            return False
+        for table in sequence.tables:
+            self._extend(table, length)
         return True
+
+    def plan(self, sequence: Sequence, end: int) -> Chunk:
+        self.states.keep_if_wanted(sequence)
+        return sequence.plan_to(end)
+
+    def make_room_to_fetch(self, sequence: Sequence, end: int) -> None:
+        """Straight after `reserve`. What it would have resumed from is of no use at `end`."""
+        self._pass_windows(sequence, end)
+        for window, table in zip(self.groups.windows, sequence.tables, strict=True):
+            table += [NO_PAGE] * (self.groups.first_seen(window, end) - len(table))
+            self._extend(table, end)
+        self.pool.release(sequence.borrowed)
+        sequence.borrowed = ()
+        sequence.anchors.add(end)
+
+    def parcel(self, sequence: Sequence, first_page: int, end: int) -> tuple[int, ...]:
+        """What a peer that can resume at that page needs to resume at `end`. Only pages of full
+        attention can be sent early, and they come first."""
+        groups, pages = self.groups, list[int]()
+        for window, table in zip(groups.windows, sequence.tables, strict=True):
+            pages += table[max(first_page, groups.first_seen(window, end)) : groups.pages_for(end)]
+        return *pages, *(sequence.borrowed or sequence.state)
+
+    def final_pages(self, sequence: Sequence, first_page: int) -> list[int]:
+        """The start of its parcel: the pages that it has finished, and will keep."""
+        full = 0 if self.groups.windows[0] else sequence.computed // self.page_size
+        return sequence.tables[0][first_page:full]
 
     def catch_up(self, sequence: Sequence) -> None:
         """Swap in pages that others have computed since it reserved its own."""
-        first = sequence.computed // self.page_size
-        if found := self._find(sequence, first, sequence.reusable):
+        first, table = sequence.computed // self.page_size, sequence.tables[0]
+        wanted = range(first, sequence.reusable // self.page_size * self.groups.plain)
+        if found := list(self._find(sequence, 0, wanted)):
             replaced = slice(first, first + len(found))
             self.pool.retain(found)
-            self.pool.release(sequence.pages[replaced])
-            sequence.pages[replaced] = found
+            self.pool.release(table[replaced])
+            table[replaced] = found
             sequence.skip_to(replaced.stop * self.page_size)
 
     def names_in_flight(self, sequence: Sequence) -> list[bytes]:
-        """Of the pages that steps in flight will fill."""
-        end = min(sequence.planned, len(sequence.tokens))
-        return self._names(sequence, sequence.computed, end)
+        """Of the pages that steps in flight will fill, if another could catch up with those."""
+        end = min(sequence.planned, len(sequence.tokens)) * self.groups.plain
+        indices = range(sequence.computed // self.page_size, end // self.page_size)
+        return [sequence.name(index, self.page_size) for index in indices]
 
     def next_name(self, sequence: Sequence) -> bytes | None:
         """Of the page that it would compute next, if another's copy of that would do."""
         index = sequence.planned // self.page_size
         reusable = (index + 1) * self.page_size <= sequence.reusable
-        return self._name(sequence, index) if reusable else None
+        return sequence.name(index, self.page_size) if reusable else None
 
     def publish(self, sequence: Sequence, start: int) -> None:
-        """Name the pages that have filled since `start` tokens were computed."""
-        names = self._names(sequence, start, sequence.computed)
-        for index, name in enumerate(names, start // self.page_size):
-            self.pool.publish(sequence.pages[index], name)
+        """Name the pages that have filled since `start`, and let go of those that it has passed."""
+        for index in range(start // self.page_size, sequence.computed // self.page_size):
+            for group, table in enumerate(sequence.tables):
+                if table[index] != NO_PAGE:
+                    self.pool.publish(table[index], self._name(sequence, group, index))
+        if self.groups.windows[-1]:
+            self._pass_windows(sequence, sequence.computed)
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages[sequence.found :], sequence.duplicated)
-        self.pool.release(sequence.pages[: sequence.found])
-        sequence.pages, sequence.computed, sequence.planned = [], 0, 0
+        for table in sequence.tables:
+            self.pool.release(_held(table[sequence.found :]), sequence.duplicated)
+            self.pool.release(_held(table[: sequence.found]))
+        self.pool.release([*sequence.state, *sequence.borrowed])
+        sequence.tables, sequence.state, sequence.borrowed = [], (), ()
+        sequence.computed = sequence.planned = 0
 
-    def _find(self, sequence: Sequence, first: int, tokens: int) -> list[int]:
-        """The unbroken run of cached pages from index `first`, within `tokens` positions."""
-        found = []
-        for index in range(first, tokens // self.page_size):
-            page = self.pool.find(self._name(sequence, index))
-            if page is None:
-                break
-            found.append(page)
-        return found
+    def _resumable(self, sequence: Sequence, most: int) -> tuple[int, int]:
+        """The last position at which every group has what it needs, and the last for the first."""
+        count, windows = most // self.page_size, self.groups.windows
+        if not windows[0]:
+            count = sum(1 for _ in self._find(sequence, 0, range(count)))
+        shared = count * self.page_size
+        while count and (lower := self._next_to_try(sequence, count)) < count:
+            count = lower
+        return count * self.page_size, 0 if windows[0] else shared
 
-    def _names(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
-        indices = range(start // self.page_size, end // self.page_size)
-        return [self._name(sequence, index) for index in indices]
+    def _next_to_try(self, sequence: Sequence, count: int) -> int:
+        """`count` itself, if it can resume after that many pages."""
+        for group, window in enumerate(self.groups.windows):
+            first = self.groups.first_seen(window, count * self.page_size) if window else count
+            if (end := first + len(list(self._find(sequence, group, range(first, count))))) < count:
+                return end
+        return count - (self.states.find(sequence, count * self.page_size) is None)
 
-    def _name(self, sequence: Sequence, index: int) -> bytes:
-        names = sequence.names
-        if index + 1 >= len(names):
-            unnamed = sequence.tokens[
-                (len(names) - 1) * self.page_size : (index + 1) * self.page_size
-            ]
-            names.extend(page_names(names[-1], unnamed, self.page_size))
-        return names[index + 1]
+    def _adopt(self, sequence: Sequence, position: int) -> None:
+        sequence.found, sequence.tables = position // self.page_size, []
+        for group, window in enumerate(self.groups.windows):
+            first = self.groups.first_seen(window, position)
+            self.pool.retain(
+                found := list(self._find(sequence, group, range(first, sequence.found)))
+            )
+            sequence.tables.append([NO_PAGE] * first + found)
+        sequence.borrowed = self.states.find(sequence, position) or ()
+        self.pool.retain(sequence.borrowed)
+
+    def _extend(self, table: list[int], length: int) -> None:
+        table += self.pool.allocate(self.groups.pages_for(length) - len(table))
+
+    def _pass_windows(self, sequence: Sequence, position: int) -> None:
+        """They stay cached, but go first unless they are needed to resume at an anchor."""
+        for window, table in zip(self.groups.windows, sequence.tables, strict=True):
+            for index in reversed(range(min(self.groups.first_seen(window, position), len(table)))):
+                if table[index] == NO_PAGE:
+                    break
+                reach = range(index * self.page_size + 1, (index + 1) * self.page_size + window)
+                self.pool.release([table[index]], not any(x in reach for x in sequence.anchors))
+                table[index] = NO_PAGE
+
+    def _find(self, sequence: Sequence, group: int, indices: range) -> Iterator[int]:
+        """For as long as they are cached."""
+        for index in indices:
+            if (page := self.pool.find(self._name(sequence, group, index))) is None:
+                return
+            yield page
+
+    def _name(self, sequence: Sequence, group: int, index: int) -> Name:
+        name = sequence.name(index, self.page_size)
+        return (name, group) if group else name
+
+
+def _held(table: list[int]) -> list[int]:
+    return [page for page in table if page != NO_PAGE]

@@ -58,7 +58,7 @@ class Fetch:
     id: str
     request: Request
     source: Source
-    first_page: int  # the index in the sequence of pages[0]
+    first_page: int  # the index of the first that the sequence lacks
     pages: tuple[int, ...]
 
     @property

@@ -43,6 +43,7 @@ class Guessing:
     context: int
     cache: KvCache
     pace: Pace
+    experts_share: float = 0.0  # of a step, which each row adds since it has experts of its own
 
     def plan(self, streams: list[Chunk], in_handoff: bool) -> list[Chunk]:
         """For a step that has only these."""
@@ -54,10 +55,13 @@ class Guessing:
         for sequence, tokens in guesses.items():
             stops, start = sequence.request.stop_tokens, sequence.planned
             run = tuple(takewhile(lambda x: x not in stops, tokens[_unread(sequence) :]))  # noqa: B023
-            rows += [
-                Chunk(sequence, start + n, start + n + 1, samples=True, guessed=run[: n + 1])
-                for n in range(len(run))
-            ]
+            source = sequence.state
+            for number in takewhile(lambda _: self.cache.states.spare, range(len(run))):
+                at, target = start + number, self.cache.states.allocate()
+                rows.append(
+                    Chunk(sequence, at, at + 1, True, None, run[: number + 1], source, target)
+                )
+                source = target
         return rows
 
     def _worth_making(self, streams: list[Sequence], slack: float) -> Counter[Sequence]:
@@ -75,7 +79,8 @@ class Guessing:
             negated, number = heapq.heappop(offers)
             chance, sequence = -negated, streams[number]
             position = sequence.planned + counts[sequence]
-            row_s, draft_s = self.pace.guess_s(position), self.guesser.guess_s
+            row_s = self.pace.guess_s(position) + self.experts_share * step_s / len(streams)
+            draft_s = self.guesser.guess_s
             pays = chance * (step_s + rows_s + drafting_s) > tokens * (row_s + draft_s)
             fits = rows_s + row_s <= slack * step_s and drafting_s < MOST_DRAFTING * step_s
             if not (pays and fits):

@@ -105,8 +105,8 @@ class Scheduler:
     def export(self, id: str, request: Request, now: float, hold_from: int) -> None:
         """Hold for a peer as much of the prompt as is cached. It never allocates or queues."""
         sequence = self._enter(id, request, now, hold_from)
-        self.cache.pin(sequence)
-        self._events.append(Ready(id, tuple(sequence.pages[hold_from:]), last=True))
+        pages = self.cache.parcel(sequence, hold_from, self.cache.pin(sequence))
+        self._events.append(Ready(id, pages, last=True))
 
     def handed_over(self, id: str) -> None:
         """The peer now has a copy of a hold's pages."""
@@ -158,11 +158,10 @@ class Scheduler:
             token = next(sampled) if chunk.samples else None
             if chunk.scored:
                 self._events += [Scored(chunk.sequence.id, next(scoring)) for _ in chunk.scored]
-            if not chunk.guessed:
-                chunk.sequence.awaited -= chunk.samples
-                self._advance(chunk, token, score, now)
-            elif chunk.stands and token is not None:  # or the next step finds out what was wrong
-                self._totals.right_guesses += 1
+            # A guess that gave no token is left for the next step, which can say what was wrong.
+            counts = not chunk.guessed or (chunk.stands and token is not None)
+            self.cache.states.settle(chunk, counts)
+            if counts:
                 self._advance(chunk, token, score, now)
 
     def receive_first_token(self, fetch: Fetch, first: FirstToken, transport: str) -> None:
@@ -179,14 +178,16 @@ class Scheduler:
         sequence = self._fetcher(fetch)
         if not sequence or (fetch.computes and not sequence.peer_report):
             return
-        start = sequence.computed
+        start, whole = sequence.computed, pages == len(fetch.pages)
+        if not (whole or self.cache.groups.plain):
+            return
         if sequence.peer_report:
             sequence.peer_report.transfer_ms = transfer_ms
             sequence.duplicated = sequence.request.prefill_keeps
             sequence.advance_to(fetch.source.end)
         else:
             sequence.report.transfer_ms = transfer_ms
-            sequence.skip_to(start + pages * self.cache.page_size)
+            sequence.skip_to(fetch.source.end if whole else start + pages * self.cache.page_size)
         self.cache.publish(sequence, start)
         sequence.fetch = None
         self._fetching.remove(sequence)
@@ -219,6 +220,10 @@ class Scheduler:
     def _advance(self, chunk: Chunk, token: int | None, score: Score | None, now: float) -> None:
         sequence = chunk.sequence
         sequence.advance_to(chunk.end)
+        if chunk.guessed:
+            self._totals.right_guesses += 1
+        else:
+            sequence.awaited -= chunk.samples
         if not self._is_live(sequence):  # it ended while the step ran
             if not sequence.in_flight:
                 self.cache.release(sequence)
@@ -238,11 +243,11 @@ class Scheduler:
         id: str,
         request: Request,
         now: float,
-        offered: int | None,
+        held_from: int | None,
         leader: Sequence | None = None,
     ) -> Sequence:
         names = [self.cache.root(request.tenant)]
-        sequence = Sequence(id, request, now, names, offered=offered, leader=leader)
+        sequence = Sequence(id, request, now, names, held_from=held_from, leader=leader)
         self._sequences[id] = sequence
         self._turns.enter(sequence)
         return sequence
@@ -271,9 +276,9 @@ class Scheduler:
     def _make_room(self) -> bool:
         """False if a sequence must give up its pages, but a step is still using them."""
         for sequence in self._wanting():
-            while sequence.pages and not self.cache.grow(sequence, sequence.length):
+            while sequence.tables and not self.cache.grow(sequence, sequence.length):
                 if not self._preempt(
-                    first_to_yield(s for s in self._running if s.offered is None) or sequence
+                    first_to_yield(s for s in self._running if s.held_from is None) or sequence
                 ):
                     return False
         return True
@@ -283,7 +288,7 @@ class Scheduler:
             return False
         if sequence.fetch:
             self.doubt_fetch(sequence.fetch)
-        elif sequence.offered is not None:  # its pages may have been named, so the hold must end
+        elif sequence.held_from is not None:  # its pages may have been named, so the hold must end
             self._events.append(Failed(sequence.id, "batch work gave way"))
             self.cancel(sequence.id)
         else:
@@ -319,8 +324,8 @@ class Scheduler:
         if not (sequence.sourcing and rivals):
             return False
         fetching = sum(len(each.fetch.pages) for each in rivals if each.fetch)
-        uncached = len(sequence.tokens) - self.cache.cached_tokens(sequence)
-        return fetching + self.cache.pages_for(uncached) > FETCHING_SHARE * self.cache.pool.total
+        wanted = self.cache.wanted(sequence, self.cache.cached_tokens(sequence))
+        return fetching + wanted > FETCHING_SHARE * self.cache.pool.total
 
     def _reserve(self, sequence: Sequence) -> bool:
         # A page to spare for each of the others, or admitting this one would soon preempt one.
@@ -333,6 +338,7 @@ class Scheduler:
             sequence.start(now)
             self._start_fetch(sequence, source)
         else:
+            self.cache.grow(sequence, sequence.length)
             self._running.append(sequence)
 
     def _outlook(self, sequence: Sequence) -> Outlook:
@@ -352,7 +358,8 @@ class Scheduler:
 
     def _start_fetch(self, sequence: Sequence, source: Source) -> None:
         first_page = sequence.computed // self.cache.page_size
-        pages = tuple(sequence.pages[first_page : self.cache.pages_for(source.end)])
+        self.cache.make_room_to_fetch(sequence, source.end)
+        pages = self.cache.parcel(sequence, first_page, source.end)
         self.cache.pool.retain(pages)
         sequence.fetch = Fetch(sequence.id, sequence.request, source, first_page, pages)
         self._fetching.append(sequence)
@@ -363,20 +370,22 @@ class Scheduler:
         return sequence if sequence and sequence.fetch is fetch else None
 
     def _offer(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.cache.page_size
-        if sequence.offered is not None and full > sequence.offered:
-            pages = tuple(sequence.pages[sequence.offered : full])
-            self._events.append(Ready(sequence.id, pages, last=False))
-            sequence.offered = full
+        if sequence.held_from is not None and (
+            pages := self.cache.final_pages(sequence, sequence.held_from + sequence.offered)
+        ):
+            self._events.append(Ready(sequence.id, tuple(pages), last=False))
+            sequence.offered += len(pages)
 
     def _sampled(self, sequence: Sequence, token: int, score: Score | None, now: float) -> None:
         if sequence.started is not None and not sequence.written:
             sequence.report.prefill_ms = (now - sequence.started) * 1000
-        if sequence.offered is None:
+        if sequence.held_from is None:
             self._write(sequence, token, score)
             return
         self._running.remove(sequence)
-        pages = tuple(sequence.pages[sequence.offered : self.cache.pages_for(sequence.computed)])
+        pages = self.cache.parcel(sequence, sequence.held_from, sequence.computed)[
+            sequence.offered :
+        ]
         self._events.append(
             Ready(sequence.id, pages, True, FirstToken(token, sequence.report, score))
         )

@@ -2,15 +2,18 @@
 
 from array import array
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tasuki.request import Finish, PromptReport, Request
 from tasuki.scheduling.events import Fetch
+from tasuki.scheduling.names import page_names
 from tasuki.scheduling.sources import Sourcing
 
 # A prompt is due this many times its own compute after it arrives. Earliest due goes first, so a
 # short prompt passes a long one, and only those that arrive before the long one is due can pass.
 PATIENCE = 2
+
+State: TypeAlias = tuple[int, ...]  # the pages of one recurrent state
 
 
 class Guide(Protocol):
@@ -33,7 +36,8 @@ class Sequence:
     names: list[bytes]  # the root's, then one for each full page of known tokens
     expected_s: float = 0.0  # to compute what was not cached when it arrived
     sourcing: Sourcing | None = None  # asked once
-    offered: int | None = None  # for a hold: the pages that the peer has, or has been told of
+    held_from: int | None = None  # for a hold: the index of the first page that the peer lacks
+    offered: int = 0  # of the pages from there, those that it has been told of
     guide: Guide | None = None
     leader: "Sequence | None" = None  # has the same prompt, which this one leaves to it
     heir: "Sequence | None" = None  # leads in its place
@@ -43,7 +47,10 @@ class Sequence:
     awaited: int = 0  # tokens that those steps are sampling
     scored: int = 0  # positions whose logits have been planned to score the prompt
     furthest: int = 0  # the most that was ever computed, which preemption does not undo
-    pages: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)  # its pages, for each group of layers
+    state: State = ()  # as it will be after the chunks that are planned
+    borrowed: State = ()  # a snapshot that its next chunk is to read instead
+    anchors: set[int] = field(default_factory=set)  # positions that are worth resuming from
     found: int = 0  # of its pages, those that were cached here before it came
     duplicated: bool = False  # another worker keeps the others
     fetch: Fetch | None = None
@@ -97,8 +104,15 @@ class Sequence:
 
     def at_limit(self, length: int, context: int) -> bool:
         """Whether it needs no token after that many. A hold needs only its first."""
-        wanted = self.request.max_tokens if self.offered is None else 1
+        wanted = self.request.max_tokens if self.held_from is None else 1
         return length >= min(len(self.request.prompt) + wanted, context)
+
+    def name(self, index: int, page_size: int) -> bytes:
+        """Of a full page of its tokens."""
+        if index + 1 >= len(names := self.names):
+            unnamed = self.tokens[(len(names) - 1) * page_size : (index + 1) * page_size]
+            names.extend(page_names(names[-1], unnamed, page_size))
+        return names[index + 1]
 
     def skip_to(self, position: int) -> None:
         """Take tokens as computed because they were found in a cache."""
@@ -116,8 +130,9 @@ class Sequence:
         if self.scoring:
             scored = range(self.scored, min(end, len(self.request.prompt) - 1))
             self.scored += len(scored)
-        chunk = Chunk(self, self.planned, end, end == self.length, scored)
-        self.planned = end
+        source = self.borrowed or (self.state if self.planned else ())
+        chunk = Chunk(self, self.planned, end, end == self.length, scored, (), source, self.state)
+        self.planned, self.borrowed = end, ()
         self.awaited += chunk.samples
         return chunk
 
@@ -152,6 +167,8 @@ class Chunk:
     scored: range | None = None  # positions that score the prompt's next token
     # Guesses that follow the sequence's own tokens. The last is this chunk's one position.
     guessed: tuple[int, ...] = ()
+    source: State = ()  # none at the start of a sequence
+    target: State = ()
 
     @property
     def stands(self) -> bool:

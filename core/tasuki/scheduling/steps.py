@@ -35,7 +35,7 @@ class StepPlanner:
         it is alone. Otherwise it has the rows that hide in the time that reading weights takes.
         Guesses are only for a step that has no prompt waiting on it."""
         foremost = [s for s in wanting if not s.request.batch] or wanting
-        streams = [s.plan_to(s.length) for s in foremost if s.decoding]
+        streams = [self.cache.plan(s, s.length) for s in foremost if s.decoding]
         budget = min(self.limits.prompt_tokens, self.pace.slack if streams else float("inf"))
         spare = self.limits.sequences - len(wanting)
         prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk, spare))
@@ -45,7 +45,8 @@ class StepPlanner:
             used = sum(chunk.end - chunk.start for chunk in streams + prompts)
             rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used
             batch = [s for s in wanting if s.request.batch]
-            extra = [s.plan_to(s.length) for s in [s for s in batch if s.decoding][: max(rows, 0)]]
+            writing = [s for s in batch if s.decoding][: max(rows, 0)]
+            extra = [self.cache.plan(s, s.length) for s in writing]
             streams += extra
             if rows > len(extra):
                 spare -= sum(len(chunk.scored or ()) for chunk in prompts)
@@ -73,12 +74,13 @@ class StepPlanner:
             affordable = max(self.pace.tokens_within(budget, start), least)
             if not least and sequence.length - start > affordable:
                 return
-            end = min(sequence.length, start + min(affordable, self.limits.prompt_tokens))
+            stop = self.cache.states.next_stop(sequence)
+            end = min(stop, start + min(affordable, self.limits.prompt_tokens))
             if sequence.scoring:
                 end = min(end, start + 1 + spare)
                 spare -= end - start - 1
             work = self.pace.work(start, end)
             budget, least = budget - work, 0
             self.turns.charge(sequence, work)
-            yield sequence.plan_to(end)
+            yield self.cache.plan(sequence, end)
             coming.update(self.cache.names_in_flight(sequence))

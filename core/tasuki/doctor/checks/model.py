@@ -6,6 +6,7 @@ from tasuki.doctor.findings import Failure, Finding, Verdict, remedied
 from tasuki.doctor.messages import ModelFound, Setup
 from tasuki.launcher.preflight import check_context, prepare_draft
 from tasuki.model.files import fetch_model
+from tasuki.model.inventory import parameters
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
 from tasuki.settings import EngineOptions
@@ -14,7 +15,7 @@ from tasuki.settings import EngineOptions
 def examine(setup: Setup) -> ModelFound:
     with remedied("Give a folder, or a Hugging Face name that this machine can download."):
         folder = fetch_model(setup.model, lambda _: None, weights=False)
-    with remedied("Choose a model of a kind that docs/serving.md lists under Models."):
+    with remedied("Choose a model of a kind that docs/models.md lists."):
         spec = read_spec(folder)
     with remedied("Lower --max-model-len, or leave it out."):
         check_context(setup.engine, spec)
@@ -29,7 +30,7 @@ def examine(setup: Setup) -> ModelFound:
 
 
 def _describe(spec: ModelSpec) -> str:
-    count = spec.parameters
+    count = parameters(spec)
     unit, scale = ("B", 1e9) if count >= 1e9 else ("M", 1e6) if count >= 1e6 else ("K", 1e3)
     return (
         f"supported: {count / scale:,.1f}".removesuffix(".0")

@@ -67,6 +67,7 @@ def attend(
     part: Part,
     queries: Array,
     positions: Array,
+    window: int,
     jobs: Array,
     entries: Array,
     page_table: Array,
@@ -105,7 +106,9 @@ def attend(
                 _score(tile, rows, keys, span, ahead)
                 _gather_scales(keys, span, ahead, scales)
                 for r in range(len(tile)):
-                    _soften(at(tile, r), scales, rows[r, VISIBLE] - done, span.length, at(rows, r))
+                    end = rows[r, VISIBLE] - done
+                    seen = end - window if window else 0, end
+                    _soften(at(tile, r), scales, seen, span.length, at(rows, r))
                 _mix(tile, rows, values, span, ahead)
                 for r in range(len(tile)):
                     whole = at(partials, 0, rows[r, PLACE])
@@ -169,10 +172,15 @@ def _gather_scales(keys: Array, span: Span, ahead: Span, scales: Pointer) -> Non
 
 
 @compiled
-def _soften(row: Pointer, scales: Pointer, visible: int, length: int, words: Pointer) -> None:
-    """Turn a span's scores into weights, by sums that depend only on how many are visible."""
-    visible = min(max(visible, 0), SPAN)
+def _soften(
+    row: Pointer, scales: Pointer, seen: tuple[int, int], length: int, words: Pointer
+) -> None:
+    """Turn a span's scores into weights, by sums that depend only on which are seen."""
+    visible = min(max(seen[1], 0), SPAN) if seen[0] < SPAN else 0
+    hidden = min(max(seen[0], 0), visible)  # the window has passed them, and their page may be gone
     count = visible + -visible % WHOLE_VECTORS
+    for i in range(hidden):
+        row[SCORES + i] = -np.inf
     for i in range(visible, count):
         row[SCORES + i] = -np.inf
     best, total, scaled_total = float32(-np.inf), float32(0), float32(TINY)
@@ -180,7 +188,7 @@ def _soften(row: Pointer, scales: Pointer, visible: int, length: int, words: Poi
         best = larger(best, row[SCORES + i])
     for i in range(count):
         weight = rough_exp2(row[SCORES + i] - best)
-        row[SCORES + i] = scaled = weight * scales[i]
+        row[SCORES + i] = scaled = weight * (scales[i] if i >= hidden else float32(0))
         total, scaled_total = total + weight, scaled_total + scaled
     shorts, inverse = halves_at(words), float32(WEIGHT_TOTAL) / scaled_total
     for i in range(count):

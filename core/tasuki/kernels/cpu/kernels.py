@@ -10,6 +10,7 @@ from tasuki.kernels import noise
 from tasuki.kernels.cpu import packing, sampling, shared_weights, storing
 from tasuki.kernels.cpu.cores import CoreBoard
 from tasuki.kernels.cpu.headroom import Headroom
+from tasuki.kernels.cpu.inputs import Inputs
 from tasuki.kernels.cpu.masking import Masker
 from tasuki.kernels.cpu.program import Live, Program, zeros
 from tasuki.kernels.cpu.recorder import Recorder
@@ -17,18 +18,20 @@ from tasuki.kernels.cpu.scoring import CpuScorer
 from tasuki.kernels.cpu.team import Team
 from tasuki.kernels.cpu.tile import PAGE_SIZE
 from tasuki.kernels.interface import (
-    AttentionShape,
     Batch,
+    CacheShape,
     Capacity,
     Draw,
     Forward,
     Linear,
     Model,
+    Reduce,
     Sampled,
     Scoring,
     StoredMatrix,
     Wanted,
 )
+from tasuki.kernels.sharded import sharded
 
 LOOK_AGAIN_S = 0.1
 
@@ -39,7 +42,7 @@ class CpuKernels:
 
     def __init__(
         self,
-        shape: AttentionShape,
+        shape: CacheShape,
         board: CoreBoard,
         weights_id: bytes,
         int8_weights: bool = False,
@@ -50,8 +53,7 @@ class CpuKernels:
         self._weights_id = weights_id
         self._int8_weights = int8_weights
         self._word = torch.int16 if int8_cache else torch.int32
-        block = storing.key_words(shape.head_dim) + storing.value_words(shape.head_dim)
-        self.page_bytes = shape.layers * shape.kv_heads * block * self._word.itemsize
+        self.page_bytes = shape.page_bytes(lambda x: storing.page_words(x) * self._word.itemsize)
         self.page_format = f"keys-transposed/{PAGE_SIZE}/int{8 if int8_cache else 16}"
         self.description = "numba" + ", int8 weights" * int8_weights + ", int8 cache" * int8_cache
 
@@ -65,20 +67,32 @@ class CpuKernels:
     def place_vector(self, vector: Tensor) -> Tensor:
         return vector.to(torch.float32, copy=True)
 
-    def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
-        recorder = Recorder(self._shape, pages.view(self._word), capacity, self.board.cores)
+    place_bias = place_vector
+
+    def bind(
+        self, forward: Forward, pages: Tensor, capacity: Capacity, reduce: Reduce | None = None
+    ) -> Model:
+        recorder = Recorder(Inputs(self._shape, pages.view(self._word), capacity), self.board.cores)
         # The first compiles the kernels, which keeps 80 MiB. The others then find them cached.
         with self.board.in_turn():
-            return CpuModel(recorder, forward(recorder), self.board, Headroom(pages))
+            logits = (sharded(forward) if reduce else forward)(recorder)
+            return CpuModel(recorder, logits, self.board, Headroom(pages), reduce)
 
     def _packing(self, matrix: StoredMatrix) -> packing.Packing:
-        return packing.INT8 if self._int8_weights else packing.FOR_STORED[matrix.dtype]
+        narrow = self._int8_weights and not matrix.delicate
+        return packing.INT8 if narrow else packing.FOR_STORED[matrix.dtype]
 
 
 class CpuModel:
     def __init__(
-        self, recorder: Recorder, logits: Live, board: CoreBoard, headroom: Headroom
+        self,
+        recorder: Recorder,
+        logits: Live,
+        board: CoreBoard,
+        headroom: Headroom,
+        reduce: Reduce | None,
     ) -> None:
+        self._reduce = reduce
         self._headroom = headroom
         self._recorder = recorder
         self._logits = logits
@@ -104,8 +118,12 @@ class CpuModel:
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        self._recorder.load(batch)
+        self._recorder.inputs.load(batch)
         self._headroom.note(batch)
+        for program, rows in self._recorder.earlier:
+            self._team.run(program)
+            if self._reduce and rows.count[0]:
+                self._reduce(torch.from_numpy(rows.array[: rows.count[0]]))
         self._team.run(self._recorder.program)
         return torch.from_numpy(self._logits.array[: len(batch.picks)])
 

@@ -25,7 +25,7 @@ class Packing:
     tile_rows: int = TILE_ROWS
 
     def shape(self, matrix: StoredMatrix) -> tuple[int, int, int]:
-        return -(-matrix.outputs // PANEL), self.words(matrix.inputs), PANEL
+        return matrix.stack * -(-matrix.outputs // PANEL), self.words(matrix.inputs), PANEL
 
     def pack(self, weight: Tensor, panels: Tensor) -> None:
         """Copy [outputs, inputs] into `panels`, padding with zeros."""

@@ -58,6 +58,11 @@ class Live:
 
     array: Array
     count: Array
+    part_of: "Live | None" = None  # whose buffer must not be reused while this is
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[1])
 
     def fill(self, rows: Array) -> None:
         self.count[0] = len(rows)
@@ -78,7 +83,7 @@ class Program:
 
     @property
     def address(self) -> int:
-        return self._calls[0].ctypes.data
+        return self._calls[0].ctypes.data if self._calls else 0
 
     def add(
         self, kernel: Callable[..., None], *arguments: Argument, row_ns: float, fixed_ns: float = 0

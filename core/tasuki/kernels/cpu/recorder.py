@@ -1,16 +1,29 @@
-"""The decoder's operations, recorded as a program over fixed buffers."""
+"""The decoder's operations, recorded as programs over fixed buffers."""
 
+import functools
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from tasuki.kernels.cpu import attention, linear, packing, rowwise, spans, storing
+from tasuki.kernels.cpu import attention, experts, linear, packing, recurrence, rowwise, storing
+from tasuki.kernels.cpu.inputs import Inputs
 from tasuki.kernels.cpu.native import Array
 from tasuki.kernels.cpu.program import Live, Program, live, zeros
-from tasuki.kernels.cpu.tile import PAGE_SIZE, PANEL, TILE_ROWS
-from tasuki.kernels.interface import AttentionShape, Batch, Capacity, Linear, Norm, Rotary
+from tasuki.kernels.cpu.tile import PANEL, TILE_ROWS
+from tasuki.kernels.interface import (
+    Activation,
+    DeltaRule,
+    Experts,
+    HeadNorms,
+    Linear,
+    Norm,
+    Rotary,
+    Store,
+)
 
 # Rough speeds of one core, by which calls are divided.
 BYTES_PER_NS = 20
@@ -22,129 +35,182 @@ FLOATS_IN_CACHE_LINE = 16
 
 
 class Recorder:
-    def __init__(
-        self, shape: AttentionShape, pages: Tensor, capacity: Capacity, threads: int
-    ) -> None:
-        """`pages` are of the words that `storing` describes."""
+    def __init__(self, inputs: Inputs, threads: int) -> None:
+        self.inputs = inputs
         self.program = Program()
-        self._shape = shape
-        self._tokens, self._positions, self._slots = (
-            live(capacity.tokens, dtype=np.int32) for _ in range(3)
-        )
-        entries = spans.most_entries(capacity.tokens, capacity.sequences, capacity.context)
-        self._jobs, self._entries = (
-            live(entries, 5, dtype=np.int32),
-            live(entries, 2, dtype=np.int32),
-        )
-        self._first_partials = live(capacity.tokens + 1, dtype=np.int32)
-        self._partials = zeros(entries, shape.heads, attention.partial_width(shape.head_dim))
-        self._picks = live(capacity.sequences, dtype=np.int32)
-        table_width = (capacity.context + spans.SPAN) // PAGE_SIZE  # a prefetch may read on
-        self._page_table = live(capacity.sequences, table_width, dtype=np.int32)
-        floats, integers = attention.scratch_widths(shape.head_dim)
-        self._scratch = zeros(threads, TILE_ROWS + 1, floats)
-        self._integers = zeros(threads, TILE_ROWS, integers, dtype=np.int32)
+        # Programs that come before that one, each with rows to sum over the ranks after it.
+        self.earlier: list[tuple[Program, Live]] = []
+        self._threads = threads
         self._spare: defaultdict[tuple[int, int], list[Array]] = defaultdict(list)
-
-        heads = len(pages), shape.layers, shape.kv_heads
-        blocks = pages.numpy().reshape(*heads, -1)
-        keys, values = np.split(blocks, [storing.key_words(shape.head_dim)], axis=-1)
-        self._keys = keys.reshape(*heads, -1, PAGE_SIZE)
-        self._values = values.reshape(*heads, PAGE_SIZE // 2, -1)
-        self._words = self._integers.view(blocks.dtype)
-
-    def load(self, batch: Batch) -> None:
-        """Make `batch` the input of the next replay."""
-        self._tokens.fill(batch.tokens)
-        self._positions.fill(batch.positions)
-        self._slots.fill(batch.slots)
-        division = spans.divide(batch)
-        self._jobs.fill(division.jobs)
-        self._entries.fill(division.entries)
-        self._first_partials.fill(division.partials)
-        self._picks.fill(batch.picks)
-        self._page_table.fill(batch.page_table)
+        # For arrays that are used within one operation, and so can serve all that are alike.
+        self._scratch: Callable[..., Array] = functools.cache(
+            lambda purpose, *shape, dtype=np.float32: zeros(*shape, dtype=dtype)
+        )
 
     def embed(self, table: Linear) -> Live:
-        out = self._rows(self._tokens, table.inputs)
-        embed = packing.OF_PACKED[table.weight.dtype].embed
-        self.program.add(embed, self._tokens, table.weight.numpy(), out, row_ns=4 * table.inputs)
+        tokens, embed = self.inputs.tokens, packing.OF_PACKED[table.weight.dtype].embed
+        out = self._rows(tokens, table.inputs)
+        self.program.add(embed, tokens, table.weight.numpy(), out, row_ns=4 * table.inputs)
         return out
 
     def rotation(self, rotary: Rotary) -> Live:
-        width = self._shape.head_dim
-        out = self._rows(self._positions, width)
-        arguments = self._positions, rotary.frequencies.numpy(), float(rotary.scale), out
-        self.program.add(rowwise.rotation, *arguments, row_ns=10 * width)
+        out = self._rows(self.inputs.positions, 2 * len(rotary.frequencies))
+        arguments = self.inputs.positions, rotary.frequencies.numpy(), rotary.scales.numpy(), out
+        self.program.add(rowwise.rotation, *arguments, row_ns=10 * out.width)
         return out
 
     def linear(self, x: Live, layer: Linear) -> Live:
-        out = self._rows(x, layer.outputs)
-        form = packing.OF_PACKED[layer.weight.dtype]
-        if form.fix_inputs:
-            fix, words = form.fix_inputs
-            held = self._rows(x, words(layer.inputs))
-            floats, x = x, Live(held.array.view(np.int32), x.count)
-            self.program.add(fix, floats, x, row_ns=layer.inputs / ELEMENTS_PER_NS)
+        out, height = self._rows(x, layer.outputs), packing.OF_PACKED[layer.weight.dtype].tile_rows
         self.program.add(
             linear.linear,
-            *(x, layer.weight.numpy(), _vector(layer.bias), out, form.tile_rows),
+            *(self._operand(x, layer), layer.weight.numpy(), _vector(layer.bias), out, height),
             fixed_ns=layer.weight.nbytes / BYTES_PER_NS,
             row_ns=layer.weight.numel() / PRODUCTS_PER_NS,
         )
         return out
 
     def add_norm(self, x: Live, residual: Live | None, norm: Norm) -> tuple[Live, Live]:
-        width = len(norm.weight)
-        out, total = self._rows(x, width), self._rows(x, width)
-        addend = residual or np.empty((0, width), np.float32)
-        arguments = x, addend, _vector(norm.weight), float(norm.epsilon), out, total
-        self.program.add(rowwise.add_norm, *arguments, row_ns=width / ELEMENTS_PER_NS)
+        out, total = self._rows(x, x.width), self._rows(x, x.width)
+        addend = residual or np.empty((0, x.width), np.float32)
+        self._by_row(
+            rowwise.add_norm, x, addend, _vector(norm.weight), float(norm.epsilon), out, total
+        )
         return out, total
 
     def rotate_store(
-        self, qkv: Live, rotation: Live, head_norms: tuple[Norm, Norm] | None, layer: int
+        self, qkv: Live, rotation: Live, norms: HeadNorms | None, store: Store
     ) -> Live:
-        query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
-        epsilon = float(head_norms[0].epsilon if head_norms else 0)
+        group = self.inputs.groups[store.group]
+        weights = (norms.query.weight, norms.key.weight) if norms else (None, None)
+        dim, values_normed = rotation.width, bool(norms and norms.values)
         self.program.add(
             storing.rotate_store,
-            *(qkv, rotation, _vector(query_norm), _vector(key_norm), epsilon),
-            *(self._slots, self._keys[:, layer], self._values[:, layer], self._words),
-            row_ns=qkv.array.shape[1],
+            *(qkv, rotation, group.shape.heads, _vector(weights[0]), _vector(weights[1])),
+            *(np.ones(dim * values_normed, np.float32), float(norms.query.epsilon if norms else 0)),
+            *(group.slots, group.keys[:, store.layer], group.values[:, store.layer]),
+            self._scratch("words", self._threads, dim + 32, dtype=group.keys.dtype),
+            row_ns=qkv.width,
         )
-        return qkv
+        return self.columns(qkv, 0, group.shape.heads * dim)
 
-    def attend(self, queries: Live, layer: int) -> Live:
-        width = self._shape.heads * self._shape.head_dim
-        out = self._rows(queries, width)
+    def attend(self, queries: Live, store: Store) -> Live:
+        group, out = self.inputs.groups[store.group], self._rows(queries, queries.width)
+        shape, (floats, integers) = group.shape, attention.scratch_widths(group.shape.head_dim)
+        partials = self._scratch(
+            "partials",
+            len(group.entries.array),
+            shape.heads,
+            attention.partial_width(shape.head_dim),
+        )
         self.program.add(
             attention.attend,
-            Live(queries.array[:, :width], queries.count),
-            *(self._positions, self._jobs, self._entries, self._page_table),
-            *(
-                self._keys[:, layer],
-                self._values[:, layer],
-                self._partials,
-                self._scratch,
-                self._integers,
-            ),
+            *(queries, self.inputs.positions, shape.window, group.jobs, group.entries),
+            *(group.page_table, group.keys[:, store.layer], group.values[:, store.layer], partials),
+            self._scratch("scores", self._threads, TILE_ROWS + 1, floats),
+            self._scratch("weights", self._threads, TILE_ROWS, integers, dtype=np.int32),
             row_ns=ATTENTION_ROW_NS,
         )
-        arguments = out, self._first_partials, self._partials, self._shape.head_dim
-        self.program.add(attention.finish, *arguments, row_ns=width)
+        self._by_row(attention.finish, out, group.first_partials, partials, shape.head_dim)
         return out
 
-    def gate(self, gate_up: Live) -> Live:
-        width = gate_up.array.shape[1] // 2
-        out = self._rows(gate_up, width)
-        self.program.add(rowwise.gate, gate_up, out, row_ns=width / ELEMENTS_PER_NS)
+    def recur(self, x: Live, rule: DeltaRule, store: Store) -> Live:
+        inputs, shape = self.inputs, self.inputs.delta
+        assert shape
+        out, heads = self._rows(x, shape.value_heads * shape.value_dim), shape.value_heads
+        sizes = np.array(
+            [shape.key_heads, shape.key_dim, shape.row, shape.cell, store.layer * heads]
+        )
+        width = max(shape.key_dim + -shape.key_dim % FLOATS_IN_CACHE_LINE, shape.row)
+        self.program.add(
+            recurrence.recur,
+            *(x, inputs.starts, inputs.states, inputs.floats, sizes, rule.taps.numpy()),
+            np.stack((rule.rates.numpy(), rule.biases.numpy()), axis=1),
+            *(rule.norm.weight.numpy(), float(rule.norm.epsilon), out),
+            self._scratch("heads", self._threads, recurrence.SCRATCH_ROWS, width),
+            row_ns=heads * shape.cell / 10,
+        )
         return out
+
+    def gate(self, gates: Live, activation: Activation, ups: Live | None = None) -> Live:
+        if not ups:
+            half = gates.width // 2
+            gates, ups = self.columns(gates, 0, half), self.columns(gates, half, half)
+        out = self._rows(ups, ups.width)
+        self._by_row(rowwise.gate, out, gates, int(activation), ups)
+        return out
+
+    def experts(self, x: Live, scores: Live, mixture: Experts) -> Live:
+        count, shape = len(mixture.scales), (len(x.array), mixture.chosen)
+        chosen, places = (
+            Live(self._scratch(name, *shape, dtype=np.int64), x.count)
+            for name in ("chosen", "places")
+        )
+        weights, tokens = self._scratch("shares", *shape), self.inputs.multiple(x, mixture.chosen)
+        runs, scales = live(count, 3, dtype=np.int64), mixture.scales.numpy()
+        self._by_row(experts.route, scores, scales, int(mixture.renormalised), chosen, weights)
+        sorting = places, tokens, runs.array, runs.count, np.zeros(count, np.int64)
+        self.program.add(experts.sort, chosen, *sorting, row_ns=0)
+        pairs = self._picked(tokens, self._operand(x, mixture.gate_up))
+        inner = self.gate(self._grouped(pairs, mixture.gate_up, runs), mixture.activation)
+        results = self._grouped(self._operand(inner, mixture.down), mixture.down, runs)
+        out = self._rows(x, x.width)
+        self._by_row(experts.gather, out, results, places, weights)
+        return out
+
+    def combine(self, x: Live, x_scale: float, y: Live, y_scale: float) -> Live:
+        out = self._rows(x, x.width)
+        self._by_row(rowwise.combine, x, float(x_scale), y, float(y_scale), out)
+        return out
+
+    def cap(self, x: Live, limit: float) -> Live:
+        """In place: it is only for logits."""
+        self._by_row(rowwise.cap, x, float(limit))
+        return x
 
     def pick(self, x: Live) -> Live:
-        width = x.array.shape[1]
-        out = self._rows(self._picks, width)
-        self.program.add(rowwise.pick, self._picks, x, out, row_ns=width / ELEMENTS_PER_NS)
+        return self._picked(self.inputs.picks, x)
+
+    def columns(self, x: Live, start: int, width: int) -> Live:
+        return Live(x.array[:, start : start + width], x.count, x)
+
+    def spread(self, x: Live, start: int, width: int) -> Live:
+        out = self._rows(x, width)
+        self._by_row(rowwise.spread, out, x, start)
+        return out
+
+    def reduce(self, x: Live) -> Live:
+        """With its padding, so that the rows are one run of memory."""
+        shape = len(x.array), x.array.strides[0] // x.array.itemsize
+        whole = np.lib.stride_tricks.as_strided(x.array, shape)
+        self.earlier.append((self.program, Live(whole, x.count)))
+        self.program = Program()
+        return x
+
+    def _by_row(self, kernel: Callable[..., None], rows: Live, *arguments: Any) -> None:
+        self.program.add(kernel, rows, *arguments, row_ns=rows.width / ELEMENTS_PER_NS)
+
+    def _picked(self, picks: Live, x: Live) -> Live:
+        out = self._rows(picks, x.width)
+        self._by_row(rowwise.pick, out, picks, Live(x.array.view(np.float32), x.count))
+        return Live(out.array.view(x.array.dtype), out.count, out)
+
+    def _operand(self, x: Live, layer: Linear) -> Live:
+        """In the form that the layer's weights are multiplied by."""
+        if not (fixing := packing.OF_PACKED[layer.weight.dtype].fix_inputs):
+            return x
+        held = self._rows(x, fixing[1](layer.inputs))
+        words = Live(held.array.view(np.int32), x.count, held)
+        self._by_row(fixing[0], x, words)
+        return words
+
+    def _grouped(self, x: Live, layer: Linear, runs: Live) -> Live:
+        out, count = self._rows(x, layer.outputs), len(runs.array)
+        arguments = x, layer.weight.numpy(), len(layer.weight) // count, out
+        height, row_ns = (
+            packing.OF_PACKED[layer.weight.dtype].tile_rows,
+            layer.weight.nbytes / count,
+        )
+        self.program.add(experts.multiply, runs, *arguments, height, row_ns=row_ns / BYTES_PER_NS)
         return out
 
     def _rows(self, like: Live, width: int) -> Live:

@@ -56,11 +56,11 @@ def rank(part: Part, wanted: Array, logits: Array, kept: Array, totals: Array, b
             total += exp2((scores[i] - top) * float32(LOG2_E))
         totals[number] = top + math.log(total)
         if wanted[number, 1]:
-            _find_best(scores, size, at(best, number), min(wanted[number, 1], size))
+            find_best(scores, size, at(best, number), min(wanted[number, 1], size))
 
 
 @compiled
-def _find_best(scores: Pointer, size: int, best: Pointer, count: int) -> None:
+def find_best(scores: Pointer, size: int, best: Pointer, count: int) -> None:
     """Only the few blocks with a score above the last of the best so far are entered."""
     for token in range(count):
         _insert(scores, best, token, token)

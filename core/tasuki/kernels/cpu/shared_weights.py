@@ -39,7 +39,8 @@ def map_weights(
             )
             packed[name] = Linear(flat.view(shape), matrix.outputs, matrix.inputs)
             if not memory[end]:
-                packing.pack(matrix.read(), packed[name].weight)
+                for number, panels in enumerate(packed[name].weight.chunk(matrix.stack)):
+                    packing.pack(matrix.read(number), panels)
         memory[end] = 1
         return packed
     finally:

@@ -35,8 +35,12 @@ def most_entries(tokens: int, sequences: int, context: int) -> int:
     return tokens + sequences * -(-context // SPAN)
 
 
-def divide(batch: Batch) -> Division:
+def divide(batch: Batch, page_table: Array, window: int) -> Division:
     """In plain Python, which for the usual batch is quicker than numpy's calls."""
+
+    def first_span(row: int) -> int:
+        return int(max(positions[row] + 1 - window, 0) // SPAN * SPAN) if window else 0
+
     positions, partials = batch.positions.tolist(), [0]
     jobs: list[tuple[int, ...]] = []
     entries: list[tuple[int, int]] = []
@@ -48,18 +52,20 @@ def divide(batch: Batch) -> Division:
         if last - first > 1:
             for top in range(first, last, BLOCK_TOKENS):
                 rows, entry = range(top, min(top + BLOCK_TOKENS, last)), len(entries) + top - first
-                jobs.append((entry, entry + len(rows), sequence, 0, positions[rows[-1]] + 1))
+                start, end = first_span(top), positions[rows[-1]] + 1
+                jobs.append((entry, entry + len(rows), sequence, start, end))
             entries += zip(range(first, last), count(partial))
             partials += range(partial + 1, partial + 1 + last - first)
             continue
-        for start in range(0, positions[first] + 1, SPAN):
+        for start in range(first_span(first), positions[first] + 1, SPAN):
             end = min(start + SPAN, positions[first] + 1)
-            page = batch.page_table.item(sequence, (end - 1) // PAGE_SIZE)
-            by_last_page[page].append((end, start, sequence, first, partial))
+            page = page_table.item(sequence, (end - 1) // PAGE_SIZE)
+            by_last_page[page].append((positions[first], sequence, start, end, first, partial))
             partial += 1
         partials.append(partial)
     for alike in by_last_page.values():
-        end, start, sequence, *_ = max(alike)
+        # The window of the one that is furthest behind has passed the fewest pages.
+        (_, sequence, start, *_), end = min(alike), max(alike)[3]
         for top in range(0, len(alike), BLOCK_TOKENS):
             block = [(row, partial) for *_, row, partial in alike[top : top + BLOCK_TOKENS]]
             jobs.append((len(entries), len(entries) + len(block), sequence, start, end))

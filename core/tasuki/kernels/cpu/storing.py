@@ -27,6 +27,7 @@ from tasuki.kernels.cpu.native import (
 from tasuki.kernels.cpu.program import Part, share
 from tasuki.kernels.cpu.rowwise import rms_norm
 from tasuki.kernels.cpu.tile import PAGE_SIZE
+from tasuki.kernels.interface import AttentionShape
 
 ANY_NORM = 1 << 30  # values are summed across tokens, so attention bounds its weights instead
 VALUE_ALIGNMENT = 32  # the widest PANEL, so that pages are the same on every processor
@@ -45,13 +46,19 @@ def value_words(head_dim: int) -> int:
     return PAGE_SIZE // 2 * value_width(head_dim)
 
 
+def page_words(shape: AttentionShape) -> int:
+    return shape.layers * shape.kv_heads * (key_words(shape.head_dim) + value_words(shape.head_dim))
+
+
 @compiled
 def rotate_store(
     part: Part,
     qkv: Array,
     rotation: Array,
+    heads: int,
     query_norm: Array,
     key_norm: Array,
+    value_norm: Array,
     epsilon: float,
     slots: Array,
     keys: Array,
@@ -59,10 +66,10 @@ def rotate_store(
     scratch: Array,
 ) -> None:
     """Queries are rotated where they lie. The norms may be empty. `scratch` is of words."""
-    kv_heads, dim = keys.shape[1], rotation.shape[1]
+    dim = rotation.shape[1]
+    kv_heads = (qkv.shape[1] // dim - heads) // 2
     words, codes = at(scratch, part.thread), halves_at(at(scratch, part.thread))
     largest = LARGEST if keys.itemsize == 4 else eight_bit.LARGEST
-    heads = qkv.shape[1] // dim - 2 * kv_heads
     for row in share(part, len(qkv)):
         for head in range(heads + kv_heads):
             vector = at(qkv, row, head * dim)
@@ -77,6 +84,8 @@ def rotate_store(
             for i in range(dim // 2):
                 column[i * PAGE_SIZE] = words[i]
             value = advance(key, kv_heads * dim)
+            if len(value_norm):
+                rms_norm(value, value_norm, epsilon, value)
             _encode(value, dim, ANY_NORM, largest, codes, advance(scales, PAGE_SIZE))
             stored = halves_at(at(values, page, head, offset // 2))
             for i in range(dim):

@@ -87,6 +87,7 @@ def _attend(
         *(queries, pages.keys, pages.values, pages.scales, target, log_totals),
         *(spans.starts, spans.lengths, spans.page_table),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        WINDOW=pages.window,
         QUERY_STRIDE=queries.stride(0),
         TABLE_STRIDE=spans.page_table.stride(0),
         PAGE_STRIDE=pages.keys.stride(0),
@@ -119,6 +120,7 @@ def _attention(
     lengths: tl.tensor,
     page_table: tl.tensor,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -148,10 +150,13 @@ def _attention(
     length = earlier + tl.minimum((top + BLOCK_ROWS - 1) // GROUP + 1, count)
     positions = tl.minimum(earlier + rows // GROUP, length - 1)
 
-    tiles = tl.cdiv(length, BLOCK_KEYS)
-    first, last = tiles * split // splits, tiles * (split + 1) // splits
-    # Tiles that every row sees in full need no mask.
-    clear = tl.minimum(tl.maximum((earlier + top // GROUP + 1) // BLOCK_KEYS, first), last)
+    oldest = tl.maximum(earlier + top // GROUP + 1 - WINDOW, 0) if WINDOW else 0
+    passed = oldest // BLOCK_KEYS
+    tiles = tl.cdiv(length, BLOCK_KEYS) - passed
+    first, last = passed + tiles * split // splits, passed + tiles * (split + 1) // splits
+    # Tiles that every row sees in full need no mask. In a window they are few.
+    whole = 0 if WINDOW else (earlier + top // GROUP + 1) // BLOCK_KEYS
+    clear = tl.minimum(tl.maximum(whole, first), last)
     cells = (tl.arange(0, BLOCK_KEYS)[:, None] * KV_HEADS + kv_head) * DIM + dims
     best = tl.full([BLOCK_ROWS], -1e30, tl.float32)  # finite, so that differences are never NaN
     total = tl.zeros([BLOCK_ROWS], tl.float32)
@@ -171,7 +176,9 @@ def _attention(
                 key = _widened(key, scale, seen < length, query)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
             if masked:
-                scores = tl.where(seen[None, :] <= positions[:, None], scores, float("-inf"))
+                behind = positions[:, None] - seen[None, :]
+                visible = (behind >= 0) & (behind < WINDOW) if WINDOW else behind >= 0
+                scores = tl.where(visible, scores, float("-inf"))
             better = tl.maximum(best, tl.max(scores, axis=1))
             weights, fade = tl.exp2(scores - better[:, None]), tl.exp2(best - better)
             value = tl.load(values + offset + cells, stored, 0.0)

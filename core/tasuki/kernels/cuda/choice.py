@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 
 from tasuki.kernels import reference
-from tasuki.kernels.cuda import attention, eight_bit, rowwise, sampling
+from tasuki.kernels.cuda import attention, eight_bit, experts, recurrence, rowwise, sampling
 from tasuki.kernels.cuda.attention import Gpu
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.trials import Trials
@@ -25,6 +25,8 @@ def own_kernels(gpu: Gpu) -> dict[str, Any]:
         "attend_streams": partial(attention.attend_streams, gpu),
         "add_norm": rowwise.add_norm,
         "rotate_store": rowwise.rotate_store,
+        "recur": recurrence.recur,
+        "multiply_grouped": experts.multiply_grouped,
         "gate": rowwise.gate,
         "quantize": eight_bit.quantize,
         "sample": sampling.sample,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tasuki.kernels.cuda.eight_bit import encode, scale_for
 from tasuki.kernels.cuda.language import kernel, power_of_two, warps_for
-from tasuki.kernels.interface import Norm
+from tasuki.kernels.interface import GELU_BEND, GELU_SLOPE, Activation, HeadNorms, Norm
 from tasuki.kernels.tensors.paging import Pages
 
 GATE_BLOCK = 1024
@@ -48,34 +48,59 @@ def _add_norm(
     tl.store(out + cells, sums * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    _gate[rows, -(-width // GATE_BLOCK)](gate_up, out, WIDTH=width, BLOCK=GATE_BLOCK)
+def gate(gates: Tensor, activation: Activation, ups: Tensor) -> Tensor:
+    rows, width = ups.shape
+    out, bent = ups.new_empty(rows, width), activation is Activation.GELU
+    _gate[rows, -(-width // GATE_BLOCK)](
+        *(gates, ups, out),
+        SLOPE=GELU_SLOPE if bent else 1.0,
+        BEND=GELU_BEND * bent,
+        TIMES_GATE=activation is not Activation.SIGMOID,
+        GATES_STRIDE=gates.stride(0),
+        GATES_STEP=gates.stride(1),
+        UPS_STRIDE=ups.stride(0),
+        WIDTH=width,
+        BLOCK=GATE_BLOCK,
+    )
     return out
 
 
 @kernel
-def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _gate(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    out: tl.tensor,
+    SLOPE: tl.constexpr,
+    BEND: tl.constexpr,
+    TIMES_GATE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    GATES_STEP: tl.constexpr,
+    UPS_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gates = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
-    ups = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gates * ups / (1 + tl.exp(-gates)), inside)
+    x = tl.load(gates + row * GATES_STRIDE + columns * GATES_STEP, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + row * UPS_STRIDE + columns, inside, 0.0).to(tl.float32)
+    gated = up * tl.sigmoid(SLOPE * x * (1 + BEND * x * x))
+    tl.store(out + row * WIDTH + columns, gated * x if TIMES_GATE else gated, inside)
 
 
 def rotate_store(
-    qkv: Tensor, rotation: Tensor, head_norms: tuple[Norm, Norm] | None, slots: Tensor, pages: Pages
+    qkv: Tensor, rotation: Tensor, norms: HeadNorms | None, slots: Tensor | None, pages: Pages
 ) -> Tensor:
     """Queries are rotated where they lie."""
     _, page_size, kv_heads, head_dim = pages.keys.shape
     every_head = qkv.unflatten(1, (-1, head_dim))
     rows, count, _ = every_head.shape
-    query_norm, key_norm = (each.weight for each in head_norms) if head_norms else (None, None)
+    query_norm, key_norm = (norms.query.weight, norms.key.weight) if norms else (None, None)
+    kv_heads *= slots is not None
     _rotate_store[rows, -(-count // HEADS_IN_A_PROGRAM)](
-        *(qkv, rotation, query_norm, key_norm, head_norms[0].epsilon if head_norms else 0.0),
+        *(qkv, rotation, query_norm, key_norm, norms.query.epsilon if norms else 0.0),
         *(slots, pages.keys, pages.values, pages.scales),
+        VALUES_NORMED=bool(norms and norms.values),
         PAGE_STRIDE=pages.keys.stride(0),
         PAGE_SIZE=page_size,
         HEADS=count - 2 * kv_heads,
@@ -99,6 +124,7 @@ def _rotate_store(
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    VALUES_NORMED: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -117,13 +143,13 @@ def _rotate_store(
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
-    # In 64 bits: a large model's pool has more than 2 ** 31 elements.
-    slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
     plain_low, plain_high = _finite(low), _finite(high)
 
     if query_norm is not None:
         squares = tl.sum(low * low + high * high, axis=1)[:, None]
         scale = tl.rsqrt(squares / (2 * HALF) + epsilon)
+        if VALUES_NORMED:
+            plain_low, plain_high = _finite(low * scale), _finite(high * scale)
         low *= scale * _either(is_query, query_norm + pair, key_norm + pair, pair < HALF)
         high *= scale * _either(
             is_query, query_norm + HALF + pair, key_norm + HALF + pair, pair < HALF
@@ -136,22 +162,25 @@ def _rotate_store(
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
 
-    low, high = tl.where(is_value, plain_low, low), tl.where(is_value, plain_high, high)
-    kv_head, stored = (
-        (head - HEADS) % KV_HEADS,
-        (slot >= 0) & ~is_query & (head < HEADS + 2 * KV_HEADS),
-    )
-    page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE * KV_HEADS + kv_head
-    if scales is not None:
-        scale = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1)[:, None], keys)
-        kind = is_value.to(tl.int32) * PAGE_SIZE * KV_HEADS
-        tl.store(scales + page * (PAGE_STRIDE // 4) + kind + offset, scale, stored)
-        low, high = encode(low / scale, keys), encode(high / scale, keys)
-    place, stored = page * PAGE_STRIDE + offset * 2 * HALF + pair, stored & inside
-    tl.store(keys + place, low, stored & ~is_value)
-    tl.store(keys + place + HALF, high, stored & ~is_value)
-    tl.store(values + place, low, stored & is_value)
-    tl.store(values + place + HALF, high, stored & is_value)
+    if slots is not None:
+        # In 64 bits: a large model's pool has more than 2 ** 31 elements.
+        slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
+        low, high = tl.where(is_value, plain_low, low), tl.where(is_value, plain_high, high)
+        kv_head, stored = (
+            (head - HEADS) % KV_HEADS,
+            (slot >= 0) & ~is_query & (head < HEADS + 2 * KV_HEADS),
+        )
+        page, offset = slot // PAGE_SIZE, slot % PAGE_SIZE * KV_HEADS + kv_head
+        if scales is not None:
+            scale = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high)), axis=1)[:, None], keys)
+            kind = is_value.to(tl.int32) * PAGE_SIZE * KV_HEADS
+            tl.store(scales + page * (PAGE_STRIDE // 4) + kind + offset, scale, stored)
+            low, high = encode(low / scale, keys), encode(high / scale, keys)
+        place, stored = page * PAGE_STRIDE + offset * 2 * HALF + pair, stored & inside
+        tl.store(keys + place, low, stored & ~is_value)
+        tl.store(keys + place + HALF, high, stored & ~is_value)
+        tl.store(values + place, low, stored & is_value)
+        tl.store(values + place + HALF, high, stored & is_value)
 
 
 @kernel

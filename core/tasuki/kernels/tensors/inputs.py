@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tasuki.kernels.interface import Batch, Capacity, Indices
-from tasuki.kernels.tensors.operations import NO_SLOT, Spans
+from tasuki.kernels.interface import STATES, Batch, Capacity, Indices
+from tasuki.kernels.tensors.operations import NO_SLOT, Runs, Spans
+from tasuki.kernels.tensors.paging import Pool
 from tasuki.kernels.tensors.stream import upload
 
 # Triton compiles a kernel afresh for a pointer that is aligned differently, so all are alike.
@@ -21,10 +22,11 @@ class Inputs:
 
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
+    slots: list[Tensor]  # for each group
     picks: Tensor
     streams: Spans | None
     prompts: Spans | None
+    runs: Runs
 
 
 def leading_streams(batch: Batch) -> int:
@@ -34,15 +36,20 @@ def leading_streams(batch: Batch) -> int:
 class InputBuffers:
     """One block, filled on the host and sent in one copy."""
 
-    def __init__(self, capacity: Capacity, page_size: int, device: torch.device) -> None:
+    def __init__(self, capacity: Capacity, pool: Pool, device: torch.device) -> None:
         self._context = capacity.context
-        self._table_width = _aligned(-(-capacity.context // page_size))
-        sizes = dict.fromkeys(("tokens", "positions", "slots"), capacity.tokens)
+        self._table_width = _aligned(-(-capacity.context // pool.page_size))
+        self._groups = len(pool.shape.groups)
+        slots = (f"slots.{group}" for group in range(self._groups))
+        sizes = dict.fromkeys(("tokens", "positions", *slots), capacity.tokens)
+        sizes["starts"] = capacity.sequences + 1
+        sizes["states"] = capacity.sequences * (STATES + 2 * pool.state_pages)
         for kind in ("streams", "prompts"):
             for field in ("starts", "lengths", "context_starts"):
                 sizes[f"{kind}.{field}"] = capacity.sequences + 1
         sizes["picks"] = capacity.sequences
-        sizes["page_table"] = capacity.sequences * self._table_width  # last: it is sent in part
+        # Last, since it is sent in part.
+        sizes["page_table"] = capacity.sequences * self._groups * self._table_width
         *offsets, total = accumulate(map(_aligned, sizes.values()), initial=0)
         self._offsets = dict(zip(sizes, offsets, strict=True))
         self._host = np.zeros(total, np.int32)
@@ -58,10 +65,17 @@ class InputBuffers:
         table = self._page_table(batch.page_table, len(lengths))
         # A graph picks a row for each of its own, and no step has an empty product.
         picks = len(lengths) if streams == len(lengths) else max(len(batch.picks), 1)
+        states = _padded(batch.states.ravel(), padding * batch.states.shape[1], 0)
         inputs = Inputs(
             tokens=self._put("tokens", _padded(batch.tokens, padding, 0)),
             positions=self._put("positions", _padded(batch.positions, padding, 0)),
-            slots=self._put("slots", _padded(batch.slots, padding, NO_SLOT)),
+            slots=[
+                self._put(f"slots.{n}", _padded(x, padding, NO_SLOT))
+                for n, x in enumerate(batch.slots)
+            ],
+            runs=Runs(
+                self._put("starts", starts), self._put("states", states).view(len(lengths), -1)
+            ),
             picks=self._put("picks", _padded(batch.picks, picks - len(batch.picks), 0)),
             streams=self._spans(
                 "streams", starts[: streams + 1], lengths[:streams], table[:streams]
@@ -79,11 +93,14 @@ class InputBuffers:
 
     def _page_table(self, pages: Indices, sequences: int) -> Tensor:
         start = self._offsets["page_table"]
-        place = slice(start, start + sequences * self._table_width)
-        table = self._host[place].reshape(sequences, -1)
-        table[: len(pages), : pages.shape[1]] = pages
-        table[len(pages) :, 0] = 0
-        return self._device[place].view(sequences, -1)
+        place, shape = (
+            slice(start, start + sequences * self._groups * self._table_width),
+            (sequences, self._groups, -1),
+        )
+        table, (_, count, width) = self._host[place].reshape(shape), pages.shape
+        table[:count, :, :width] = pages.swapaxes(0, 1)
+        table[count:, :, 0] = 0
+        return self._device[place].view(shape)
 
     def _spans(self, kind: str, starts: Indices, lengths: Indices, table: Tensor) -> Spans | None:
         if not len(lengths):

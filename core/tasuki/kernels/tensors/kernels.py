@@ -7,11 +7,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tasuki.kernels.interface import AttentionShape, Capacity, Forward, Linear, Model, StoredMatrix
+from tasuki.kernels.interface import (
+    CacheShape,
+    Capacity,
+    Forward,
+    Linear,
+    Model,
+    Reduce,
+    StoredMatrix,
+)
 from tasuki.kernels.tensors.eight_bit import FP8, quantize
 from tasuki.kernels.tensors.model import TensorModel
 from tasuki.kernels.tensors.operations import Operations
-from tasuki.kernels.tensors.paging import PageLayout
+from tasuki.kernels.tensors.paging import PageLayout, Pool
 from tasuki.kernels.tensors.stream import Stream
 
 FP8_TILE = 16
@@ -32,13 +40,13 @@ class Formats:
     def is_fp8(self, matrix: StoredMatrix) -> bool:
         wanted = self.quantizes or (self.keeps_fp8 and matrix.read_scales is not None)
         whole_tiles = not (matrix.outputs % FP8_TILE or matrix.inputs % FP8_TILE)
-        return wanted and whole_tiles and not matrix.of_vocabulary
+        return wanted and whole_tiles and not (matrix.of_vocabulary or matrix.delicate)
 
 
 class TensorKernels:
     def __init__(
         self,
-        shape: AttentionShape,
+        shape: CacheShape,
         formats: Formats,
         page_size: int,
         operations: Operations,
@@ -49,9 +57,11 @@ class TensorKernels:
         """`borrow` may supply the block of weights that another worker has placed."""
         self.device = stream.device
         self.page_size = page_size
-        self._layout = PageLayout(shape, page_size, formats.cache or formats.dtype)
-        self.page_format = f"token-major/{page_size}/{self._layout.dtype}"
-        self.page_bytes = self._layout.page_bytes
+        self._shape, self._cached_as = shape, formats.cache or formats.dtype
+        self.page_format = f"token-major/{page_size}/{self._cached_as}"
+        self.page_bytes = shape.page_bytes(
+            lambda x: PageLayout(x, page_size, self._cached_as).page_bytes
+        )
         notes = {
             "fp8 weights": formats.multiplies_fp8,
             "fp8 cache" if formats.cache == FP8 else "int8 cache": formats.cache,
@@ -66,9 +76,9 @@ class TensorKernels:
         self._borrow = borrow
 
     def placed_bytes(self, matrix: StoredMatrix) -> int:
-        cells = matrix.outputs * matrix.inputs
         fp8 = self._formats.is_fp8(matrix)
-        size = cells + 4 * matrix.outputs if fp8 else cells * self._formats.dtype.itemsize
+        row = matrix.inputs + 4 if fp8 else matrix.inputs * self._formats.dtype.itemsize
+        size = matrix.stack * matrix.outputs * row
         return size + -size % ALIGNMENT
 
     def place_matrices(self, matrices: Mapping[str, StoredMatrix]) -> dict[str, Linear]:
@@ -87,24 +97,32 @@ class TensorKernels:
         return placed
 
     def place_vector(self, vector: Tensor) -> Tensor:
-        return vector.to(self.device, self._formats.dtype, copy=True)
+        return vector.to(self.device, torch.float32, copy=True)
 
-    def bind(self, forward: Forward, pages: Tensor, capacity: Capacity) -> Model:
-        layers = self._layout.layers(pages)
-        return TensorModel(forward, self._operations, self._stream, layers, capacity, self._graphs)
+    def place_bias(self, bias: Tensor) -> Tensor:
+        return bias.to(self.device, self._formats.dtype, copy=True)
+
+    def bind(
+        self, forward: Forward, pages: Tensor, capacity: Capacity, reduce: Reduce | None = None
+    ) -> Model:
+        pool = Pool(pages, self._shape, self.page_size, self._cached_as)
+        return TensorModel(
+            forward, self._operations, self._stream, pool, capacity, self._graphs, reduce
+        )
 
     def _view(self, memory: Tensor, matrix: StoredMatrix) -> Linear:
-        shape, fp8 = (matrix.outputs, matrix.inputs), self._formats.is_fp8(matrix)
-        cells = matrix.outputs * matrix.inputs
-        weight = memory.view(FP8 if fp8 else self._formats.dtype)[:cells].view(shape)
-        scales = memory[cells:].view(torch.float32)[None, : matrix.outputs] if fp8 else None
-        return Linear(weight, *shape, scales=scales)
+        rows, fp8 = matrix.stack * matrix.outputs, self._formats.is_fp8(matrix)
+        cells = rows * matrix.inputs
+        weight = memory.view(FP8 if fp8 else self._formats.dtype)[:cells].view(rows, -1)
+        scales = memory[cells:].view(torch.float32)[:rows].view(matrix.stack, -1) if fp8 else None
+        return Linear(weight, matrix.outputs, matrix.inputs, scales=scales)
 
     def _fill(self, layer: Linear, matrix: StoredMatrix) -> None:
         """With its own scales, a matrix that was FP8 gets back exactly the numbers that it had."""
-        weight = matrix.read()
-        if layer.scales is not None:
-            own = matrix.read_scales().to(self.device) if matrix.read_scales else None
-            weight, scales = quantize(weight.to(self.device), FP8, own)
-            layer.scales.copy_(scales.T)
-        layer.weight.copy_(weight)
+        for number, target in enumerate(layer.weight.chunk(matrix.stack)):
+            weight = matrix.read(number)
+            if layer.scales is not None:
+                own = matrix.read_scales(number).to(self.device) if matrix.read_scales else None
+                weight, scales = quantize(weight.to(self.device), FP8, own)
+                layer.scales[number] = scales[:, 0]
+            target.copy_(weight)

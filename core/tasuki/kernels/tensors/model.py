@@ -9,11 +9,22 @@ import torch
 from torch import Tensor
 
 from tasuki.kernels import noise
-from tasuki.kernels.interface import Batch, Capacity, Draw, Forward, Sampled, Scoring, Wanted
+from tasuki.kernels.interface import (
+    STATES,
+    Batch,
+    Capacity,
+    Draw,
+    Forward,
+    Reduce,
+    Sampled,
+    Scoring,
+    Wanted,
+)
+from tasuki.kernels.sharded import sharded
 from tasuki.kernels.tensors.inputs import InputBuffers, Inputs, leading_streams
 from tasuki.kernels.tensors.operations import NO_SLOT, Operations
 from tasuki.kernels.tensors.ops import TensorOps
-from tasuki.kernels.tensors.paging import Pages
+from tasuki.kernels.tensors.paging import Pool
 from tasuki.kernels.tensors.scoring import begin_scoring
 from tasuki.kernels.tensors.stream import Stream, upload
 
@@ -30,15 +41,17 @@ class TensorModel:
         forward: Forward,
         operations: Operations,
         stream: Stream,
-        layers: Sequence[Pages],
+        pool: Pool,
         capacity: Capacity,
         graphs: bool,
+        reduce: Reduce | None,
     ) -> None:
-        self._forward = forward
+        self._forward = sharded(forward) if reduce else forward
+        self._reduce = reduce
         self._operations = operations
         self._stream = stream
-        self._layers = layers
-        self._inputs = InputBuffers(capacity, layers[0].keys.shape[1], stream.device)
+        self._pool = pool
+        self._inputs = InputBuffers(capacity, pool, stream.device)
         shape = capacity.sequences, capacity.vocabulary
         self._logits = torch.zeros(shape, dtype=torch.float32, device=stream.device)
         self._tokens = torch.zeros(0, dtype=torch.int32, device=stream.device)
@@ -85,17 +98,19 @@ class TensorModel:
         """The device's own scheduler shares it out."""
 
     def _run(self, inputs: Inputs) -> None:
-        logits = self._forward(TensorOps(self._operations, self._layers, inputs))
+        logits = self._forward(TensorOps(self._operations, self._pool, inputs, self._reduce))
         self._logits[: len(logits)].copy_(logits)
 
     def _capture(self, size: int) -> Callable[[], None]:
         zero = np.zeros(1, np.int32)
+        groups = len(self._pool.shape.groups)
         one_row = Batch(
             tokens=zero,
             positions=zero,
-            slots=zero + NO_SLOT,
+            slots=np.full((groups, 1), NO_SLOT, np.int32),
             starts=np.arange(2, dtype=np.int32),
-            page_table=zero[None],
+            page_table=np.zeros((groups, 1, 1), np.int32),
+            states=np.zeros((1, STATES + 2 * self._pool.state_pages), np.int32),
             picks=zero,
             carried=np.zeros((2, 0), np.int32),
         )
