@@ -1,6 +1,7 @@
 """Guesses change how many steps an answer takes, and nothing else."""
 
 import asyncio
+import itertools
 import random
 import shutil
 from dataclasses import replace
@@ -138,6 +139,30 @@ async def test_every_feature_gives_the_same_answer(tiny, near_copy, free_guesses
         ours, theirs = ([p for x in each for p in x.score.logprobs] for each in (found, expected))
         assert ours == pytest.approx(theirs, abs=0 if kernels == "auto" else 1e-4)
         assert 0 < load.right_guesses < load.guesses and load.steps < saving * plain.steps
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"], ids=["in turn", "overlapped"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3.5-moe"])
+async def test_wrong_guesses_leave_no_trace_in_a_window_or_a_state(
+    tiny, free_guesses, monkeypatch, family, kernels
+):
+    async def answer(prompt, count, **options):
+        async with cluster(tiny(family), kernels=KernelChoice(kernels), **options) as running:
+            first, _ = await running.generate(prompt, count)
+            turn, report = await running.generate([*prompt, *first, 7], 9)
+            return first, turn, report.cached_tokens, running.decode.engine.load
+
+    def mostly_right(self, counts):
+        wanted = {s: known[len(s.tokens) :][:count] for s, count in counts.items()}
+        return {s: [x if rng.random() < 0.8 else 1 for x in each] for s, each in wanted.items()}
+
+    prompt, rng = random_tokens(30), random.Random(0)
+    *expected, _ = await answer(prompt, 100, speculate="off")
+    known = prompt + expected[0]
+    monkeypatch.setattr(Lookup, "chances", lambda *_: itertools.repeat(0.6))
+    monkeypatch.setattr(Lookup, "guess", mostly_right)
+    *found, load = await answer(prompt, 100)
+    assert found == expected and 30 < load.right_guesses < load.guesses
 
 
 async def test_a_draft_that_is_the_model_is_always_right_through_hits_and_preemption(

@@ -87,11 +87,30 @@ def write_family(folder, family, **save_options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.state_dict(keep_vars=True).values():
+    for name, parameter in model.state_dict(keep_vars=True).items():
         if parameter.ndim == 1:  # norms of 1 and biases of 0 would hide mistakes
             parameter.data += 0.3 * torch.randn_like(parameter)
+        if kind == "gemma4_text" and "k_norm" in name:  # its scores have no other scale
+            parameter.data /= len(parameter) ** 0.5
+        if name.endswith("A_log"):  # or a state would be forgotten within a few tokens
+            parameter.data -= 5
     model.to(dtype).save_pretrained(folder, **save_options)
     write_tokenizer(folder)
+    return folder
+
+
+def write_multimodal(folder, family):
+    """As published: the text model within another, which has a vision tower."""
+    kind, dtype, changes = FAMILIES[family]
+    text = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | changes)))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
+    vision |= {"num_attention_heads": 2, "num_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    outer = {"mistral": "mistral3"}.get(kind, kind.removesuffix("_text"))
+    config = transformers.AutoConfig.for_model(
+        outer, text_config=text, vision_config=vision, tie_word_embeddings=text.tie_word_embeddings
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).to(dtype).save_pretrained(folder)
     return folder
 
 

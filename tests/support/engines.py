@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -18,7 +21,7 @@ from tasuki.kernels.tensors.stream import PlainStream
 from tasuki.model.caching import plan_caching
 from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
-from tasuki.model.weights import load_decoder
+from tasuki.model.weights import WHOLE, load_decoder
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.sequence import Sequence
@@ -64,19 +67,19 @@ def cpu_kernels(shape, board=None, **narrow):
 class BareModel:
     """A decoder on its kernels, with no scheduler."""
 
-    def __init__(self, folder, kernels="cpu", **options):
+    def __init__(self, folder, kernels="cpu", shard=WHOLE, reduce=None, **options):
         """`kernels` is one of the two names, or a function like those that they stand for."""
         spec = read_spec(folder)
         make = {"cpu": cpu_kernels, "reference": reference_kernels}.get(kernels, kernels)
-        shape = plan_caching(spec, Shard()).shape
+        shape = plan_caching(spec, shard).shape
         chosen = make(shape, **options)
-        decoder = load_decoder(spec, Checkpoint(folder, spec), chosen)
+        decoder = load_decoder(spec, Checkpoint(folder, spec), chosen, shard)
         state_pages = shape.delta.pages(chosen.page_bytes) if shape.delta else 0
         self.groups = Groups(16, tuple(group.window for group in shape.groups), state_pages, 24)
         count = 160 * (len(shape.groups) + state_pages)
         self.pages = torch.zeros(count, chosen.page_bytes, dtype=torch.uint8, device=chosen.device)
         self.model = chosen.bind(
-            decoder.forward, self.pages, Capacity(1024, 32, 512, spec.vocab_size)
+            decoder.forward, self.pages, Capacity(1024, 32, 512, spec.vocab_size), reduce
         )
         # Scattered, as pages are in use.
         self._free = itertools.cycle(number * 37 % count for number in range(count))
@@ -95,6 +98,21 @@ class BareModel:
         while sequence.planned < len(tokens):
             logits = self.run(sequence.plan_to(min(sequence.planned + chunk, len(tokens))))
         return logits[0]
+
+
+def sharded_logits(folder, kernels, ranks, tokens):
+    """Each rank's, from a thread of its own."""
+    barrier, terms = threading.Barrier(ranks, timeout=60), {}
+
+    def reduce(rank, tensor):
+        terms[rank] = tensor.clone()
+        barrier.wait()
+        tensor.copy_(sum(terms[each] for each in range(ranks)))
+        barrier.wait()
+
+    models = [BareModel(folder, kernels, Shard(n, ranks), partial(reduce, n)) for n in range(ranks)]
+    with ThreadPoolExecutor(ranks) as threads:
+        return list(threads.map(lambda model: model.last_logits(tokens, chunk=32), models))
 
 
 class Cluster:

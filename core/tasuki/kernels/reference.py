@@ -162,8 +162,8 @@ def _delta_step(x: Tensor, rule: DeltaRule, shape: DeltaShape, cells: Tensor) ->
     state *= torch.exp(-rule.rates * functional.softplus(levels + rule.biases))[:, None, None]
     change = (value - (state * key[..., None]).sum(1)) * strengths.sigmoid()[:, None]
     state += key[..., None] * change[:, None]
-    result: Tensor = (state * query[..., None]).sum(1) / dim**0.5
-    return _rms_norm(result, rule.norm) * functional.silu(gates.view(heads, -1))
+    result = (state * query[..., None]).sum(1) / dim**0.5
+    return gate(gates.view(heads, -1), Activation.SILU, _rms_norm(result, rule.norm))
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -124,7 +124,7 @@ def find_family(config: Config) -> Family:
     if name.endswith("ForConditionalGeneration"):
         name, wanted = f"{name} with a text model of type {kind}", (kind, f"{kind}_text")
     else:
-        wanted = name, name
+        wanted = name, f"{name}_text"
     for model_type, family in FAMILIES.items():
         if model_type in wanted or family.architecture in wanted:
             return family
