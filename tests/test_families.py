@@ -14,6 +14,7 @@ from tasuki.errors import StartupError
 from tasuki.model.sharding import check_shardable
 from tasuki.model.spec import read_spec
 from tasuki.settings import KernelChoice, Split
+from tasuki.worker.prefixes import Owned
 from tests.support.checkpoints import (
     edit_json,
     edit_tensors,
@@ -59,8 +60,10 @@ async def test_the_text_is_that_of_transformers_cold_cached_and_moved(
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "qwen3.5"])
 @pytest.mark.parametrize("combined", [False, True], ids=["split", "combined"])
 async def test_a_chats_next_turn_and_a_shared_system_prompt_hit_the_cache(
-    tiny, oracle, family, combined
+    tiny, oracle, monkeypatch, family, combined
 ):
+    # For so small a model, computing the earlier turns again might be quicker than pulling them.
+    monkeypatch.setattr(Owned, "saving_s", lambda self, x: max(self.prefix.tokens - x.cached, 0))
     folder, system = tiny(family), random_tokens(300)
 
     async def cached(prompt, count=4):

@@ -103,6 +103,7 @@ def write_multimodal(folder, family):
     """As published: the text model within another, which has a vision tower."""
     kind, dtype, changes = FAMILIES[family]
     text = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(SHAPE | changes)))
+    text.pad_token_id = 300
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
     vision |= {"num_attention_heads": 2, "num_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     outer = {"mistral": "mistral3"}.get(kind, kind.removesuffix("_text"))
