@@ -30,6 +30,7 @@ DESCRIPTIONS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
 ]
 
 

@@ -13,6 +13,10 @@ from tasuki.errors import StartupError
 # that one parser and one grammar serve both.
 MARKUP = {b"<think>", b"</think>", b"[THINK]", b"[/THINK]", b"<tool_call>", b"</tool_call>"}
 MARKUP |= {b"[TOOL_CALLS]", b"[CALL_ID]", b"[ARGS]"}
+MARKUP |= {b"<|channel>", b"<channel|>", b"<|tool_call>", b"<tool_call|>", b'<|"|>'}
+# Gemma's turns end with these, which its tokenizer does not name and many of its configs leave out.
+# After the last, a model would make up the result of its call.
+TURN_ENDS = {b"<end_of_turn>", b"<turn|>", b"<|tool_response>"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Spellings:
                     pieces[token] = to_bytes(piece)
             special = (x["id"] for x in spec["added_tokens"] if x["special"] and x["id"] < size)
             controls = frozenset(token for token in special if pieces[token] not in MARKUP)
-        return Spellings(pieces, controls, bool(kinds & {"Strip", "Metaspace"}))
+        return Spellings(pieces, controls, any(map(_strips_space, steps)))
 
     def endings(self, listed: Iterable[int], named: str | None) -> frozenset[int]:
         """The end-of-sequence tokens: those of the model's configs, and the tokenizer's own."""
@@ -43,6 +47,7 @@ class Spellings:
         ]
         if named and not own and named.encode() in self.pieces:
             own = [self.pieces.index(named.encode())]
+        own += [token for token in self.controls if self.pieces[token] in TURN_ENDS]
         return frozenset(token for token in (*listed, *own) if token < len(self.pieces))
 
 
@@ -63,6 +68,12 @@ def _numbered(spec: dict[str, Any]) -> Iterator[tuple[str, int]]:
     else:  # Unigram's: pieces with their scores, in order
         yield from ((piece, token) for token, (piece, _) in enumerate(vocabulary))
     yield from ((added["content"], added["id"]) for added in spec["added_tokens"])
+
+
+def _strips_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("prepend_scheme") != "never" and step.get("add_prefix_space") is not False
+    return step["type"] == "Strip" and bool(step["start"])
 
 
 def _piece_decoder(kinds: set[str]) -> Callable[[str], bytes]:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tasuki.errors import StartupError
-from tasuki.model.files import TOKENIZER, read_json, read_text
+from tasuki.model.files import CONFIG, TOKENIZER, read_json, read_text
 from tasuki.model.spec import read_config
 
 SAMPLING_FIELDS = (
@@ -41,16 +41,16 @@ def read_text_files(folder: Path, tokenizer_needed: bool = True) -> TextFiles:
     }
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
-    endings = [
-        t for each in (read_config(folder), generation) for t in _as_list(each.get("eos_token_id"))
-    ]
+    # A multimodal model may list more at the top of its config than in its text model's.
+    configs = read_config(folder), read_json(folder / CONFIG), generation
+    endings = [token for each in configs for token in _as_list(each.get("eos_token_id"))]
     if not all(type(token) is int and token < 2**31 for token in endings):
         raise StartupError(f"an eos_token_id in {folder} is not a token id, or a list of them")
     found = {
         "tokenizer": read_text(folder / TOKENIZER) if has_tokenizer else None,
         "chat_template": _chat_template(folder, settings) if has_tokenizer else None,
         "special_tokens": _special_tokens(settings),
-        "eos_tokens": [token for token in endings if token >= 0],  # -1 is a way to say none
+        "eos_tokens": [x for x in dict.fromkeys(endings) if x >= 0],  # -1 is a way to say none
         "sampling_defaults": defaults,
     }
     try:
@@ -68,6 +68,8 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> Any:
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
     template = settings.get("chat_template")
+    if template is None:  # some multimodal models have only their processor's
+        template = read_json(folder / "chat_template.json", optional=True).get("chat_template")
     if isinstance(template, list):
         return {each.get("name"): each.get("template") for each in template}.get("default")
     return template
