@@ -1,20 +1,23 @@
 """Tokenizing, chat templates, and writing text."""
 
+import json
 import random
 
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tasuki.model.text_files import read_text_files
 from tasuki.request import Finish
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.apis import chat, completions
-from tasuki_gateway.ask import Turn
+from tasuki_gateway.ask import PastCall, Tool, Turn
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.served_model import ServedModel
 from tasuki_gateway.text.chat import ChatTemplate
 from tasuki_gateway.text.writer import TextWriter
+from tests.support import templates
 from tests.support.checkpoints import SMOL
 from tests.support.server import HELLO
 
@@ -156,6 +159,15 @@ async def test_sentencepiece_pads_a_chat_answers_first_word_but_not_a_continuati
     assert await written(model, tokens, prompt="hi") == " hi hi 🌶"
 
 
+@pytest.mark.parametrize(("scheme", "expected"), [("always", "hi"), ("never", " hi")])
+async def test_a_first_space_is_kept_if_the_tokenizer_adds_none(sentencepiece, scheme, expected):
+    tokenizer = Tokenizer.from_str(sentencepiece.to_str())
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    tokens = [tokenizer.token_to_id("▁hi")]
+    assert tokenizer.decode(tokens) == expected
+    assert await written(served(tokenizer.to_str(), 300, PLAIN), tokens, messages=HELLO) == expected
+
+
 def test_only_what_could_still_be_a_stop_string_is_held():
     rng = random.Random(0)
 
@@ -197,6 +209,9 @@ def test_only_what_could_still_be_a_stop_string_is_held():
             "system system user assistant tool",
             "<user>0\n\n1\n\n2<assistant>3<user>4",
         ),
+        (templates.GEMMA_3, "system user assistant tool user", "<user>0|1<assistant>2<user>3\n\n4"),
+        (templates.GEMMA_3, "user user assistant assistant", "<user>0\n\n1<assistant>2\n\n3"),
+        (templates.GEMMA_3, "system assistant user", "<user>0|<assistant>1<user>2"),
         ("{% generation %}" + PLAIN + "{% endgeneration %}", "user", "<user>0"),
     ],
 )
@@ -215,3 +230,40 @@ def test_templates_run_in_a_sandbox(source):
 def test_a_template_that_loses_the_users_text_is_refused(source):
     with pytest.raises(BadField, match="leaves out"):
         ChatTemplate(source, {}).render([Turn("user", "hi")])
+
+
+def test_a_template_with_no_tools_whose_roles_alternate_is_told_of_them_in_words():
+    asking = Turn("assistant", "", calls=(PastCall("a", "f", {}), PastCall("b", "f", {})))
+    results = Turn("tool", "1st", call_id="a"), Turn("tool", "2nd", call_id="b")
+    turns = [Turn("system", "Be brief."), Turn("user", "hi"), Turn("assistant", "So."), asking]
+    prompt = ChatTemplate(templates.GEMMA_3, {}).render(
+        [*turns, *results, Turn("user", "Well?")], [Tool("f", "Does it.").described()]
+    )
+    told, made, answered = prompt.replace("<assistant>", "<user>").split("<user>")[1:]
+    assert told.startswith("Be brief.") and "Does it." in told and told.endswith("hi")
+    assert made.startswith("So.") and made.count("<tool_call>") == 2
+    assert answered.count("<tool_response>") == 2 and answered.endswith("Well?")
+
+
+def test_a_user_may_follow_a_result_where_roles_alternate_around_calls():
+    strict = """{% for m in messages if m.role != "tool" and not m.tool_calls %}
+    {%- if (m.role == "user") != (loop.index is odd) or not m.content %}
+    {{- raise_exception("roles must alternate") }}{% endif %}{% endfor %}"""
+    asking = Turn("assistant", "", calls=(PastCall("a", "f", {}),))
+    turns = [Turn("user", "hi"), asking, Turn("tool", "sun", call_id="a"), Turn("user", "Well?")]
+    prompt = ChatTemplate(strict + templates.MISTRAL, {}).render(turns)
+    assert prompt.split() == ["hi[TOOL_CALLS]f[ARGS]{}sunOK.Well?"]
+
+
+def test_a_multimodal_models_template_and_endings_are_found(tmp_path):
+    files = {
+        "config.json": {"eos_token_id": [1, 106], "text_config": {"eos_token_id": 7}},
+        "chat_template.json": {"chat_template": "the processor's"},
+        "tokenizer.json": {},
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    found = read_text_files(tmp_path)
+    assert (sorted(found.eos_tokens), found.chat_template) == ([1, 7, 106], "the processor's")
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "its own"}')
+    assert read_text_files(tmp_path).chat_template == "its own"

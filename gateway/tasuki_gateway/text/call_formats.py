@@ -3,14 +3,13 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tasuki_gateway.ask import Tool
 from tasuki_gateway.fields import Json
-from tasuki_gateway.text import schemas
-from tasuki_gateway.text.reader import Mismatch, Reader, Reading
+from tasuki_gateway.text import gemma_values, schemas
+from tasuki_gateway.text.reader import LONGEST_NAME, Mismatch, Reader, Reading
 
-LONGEST_NAME = 520
 ARGUMENT_KEYS = "arguments", "parameters"
 
 
@@ -40,7 +39,8 @@ class CallFormat:
     between: str | None  # None, if there can only be one
     before: str = ""
     after: str = ""
-    xml: bool = False  # of the arguments, which are otherwise JSON
+    closer: str = "</tool_call>"  # which is no part of the text, even after a broken call
+    notation: Literal["json", "xml", "gemma"] = "json"  # of the arguments
     short_ids: bool = False  # its templates insist on nine letters or digits
 
 
@@ -165,11 +165,7 @@ def _read_parameter(reader: Reader, calls: Calls, schema: Any, root: Json | None
     closers = "\n</parameter>", "</parameter>"
     reader.take((yield from reader.sees("\n")))
     if schemas.is_bare_text(schema):
-        calls.add_arguments('"')
-        closer = yield from reader.until(
-            closers, lambda text: calls.add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
-        )
-        calls.add_arguments('"')
+        closer = yield from reader.as_json_string(closers, calls.add_arguments)
     elif calls.held:  # the grammar has it as JSON
         yield from reader.json_value(calls.add_arguments)
         closer = yield from reader.until(closers, len)
@@ -178,6 +174,23 @@ def _read_parameter(reader: Reader, calls: Calls, schema: Any, root: Json | None
         closer = yield from reader.until(closers, pieces.append)
         calls.add_arguments(schemas.typed("".join(pieces), schema, root))
     reader.take(len(closer))
+
+
+def _read_gemma(reader: Reader, calls: Calls) -> Reading[None]:
+    yield from reader.expect("<|tool_call>")
+    yield from reader.expect("call:")
+    name, _ = yield from reader.word(["{"], LONGEST_NAME)
+    root = calls.begin_call(name).parameters
+    forms = schemas.forms(root)
+
+    def typed(text: str, key: str | None) -> str:
+        """A grammar would have had a string quoted."""
+        schema = None if calls.held or key is None else schemas.parameter(forms, key)
+        return schemas.typed(text, schema, root)
+
+    yield from gemma_values.read_members(reader, calls.add_arguments, typed)
+    calls.end_call()
+    yield from reader.expect("<tool_call|>")
 
 
 HERMES = CallFormat(
@@ -193,7 +206,7 @@ QWEN_XML = CallFormat(
     openers=("<tool_call>", "<function="),
     call=("\n<function=NAME>\n", "</function>\n</tool_call>"),
     between="\n<tool_call>",
-    xml=True,
+    notation="xml",
 )
 MISTRAL_LIST = CallFormat(
     shown=r'\[TOOL_CALLS\]\s*\[\s*\{\s*"name":\s*"probe"',
@@ -220,4 +233,13 @@ LLAMA_3 = CallFormat(
     call=('{"name": "NAME", "parameters": ', "}"),
     between=None,
 )
-FORMATS = HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL, LLAMA_3
+GEMMA_4 = CallFormat(
+    shown=r'<\|tool_call>call:probe\{key:<\|"\|>',
+    read=_read_gemma,
+    openers=("<|tool_call>",),
+    call=("call:NAME", "<tool_call|>"),
+    between="<|tool_call>",
+    closer="<tool_call|>",
+    notation="gemma",
+)
+FORMATS = HERMES, QWEN_XML, MISTRAL_LIST, MISTRAL, LLAMA_3, GEMMA_4

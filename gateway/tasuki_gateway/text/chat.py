@@ -1,7 +1,7 @@
 """A conversation as the prompt that the model was trained on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jinja2
@@ -15,11 +15,17 @@ from tasuki_gateway.text.call_formats import FORMATS, HERMES, CallFormat
 from tasuki_gateway.text.parser import Thinking
 from tasuki_gateway.text.sandbox import sandbox
 
-THINKING = Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]")
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>thought", "<channel|>"),
+)
 OURS = {"chat_template", "messages", "tools", "documents", "add_generation_prompt", "tokenize"}
 PROBE = Tool(
     "probe", "probe-description", {"type": "object", "properties": {"key": {"type": "string"}}}
 )
+FILLERS = {"user": "", "assistant": "OK."}  # Mistral's templates refuse an empty answer
+ASKED = Turn("user", "probe")
 
 
 class ChatTemplate:
@@ -39,6 +45,8 @@ class ChatTemplate:
         self._kept_later |= {
             role for role in ("system", "tool") if self._keeps("user", "assistant", role, "user")
         }
+        self._alternates = not self._keeps("user", "user")
+        self._turn_end = self._try([ASKED], None, opens=False).rpartition(ASKED.content)[2]
         # Many templates print any role that they are given, though the model never saw this one.
         self._knows_developer = "developer" in source and self._keeps("developer", "user")
         self._own_format = self._format_of(calls=1)
@@ -59,9 +67,12 @@ class ChatTemplate:
         kept = self._kept_later
         if tools or any(turn.calls for turn in turns):
             turns, kept = self._adapt_calls(turns, tools), kept | {"tool"}
-        shown = list(tools) if tools and self._own_format else None
         try:
-            prompt = self._render(self._adapt(turns, kept), shown, add_generation_prompt, variables)
+            turns = self._adapt(turns, kept)
+            turns = list(_alternating(turns)) if self._alternates else turns
+            prompt = self._render(turns, self._shown(tools), add_generation_prompt, variables)
+            if add_generation_prompt and turns and turns[-1].role == "tool":
+                prompt = self._reopened(prompt, variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise BadField(param, f"the model's chat template refused them: {error}") from None
         if not self._shows_user:
@@ -74,11 +85,28 @@ class ChatTemplate:
             return None
         return self._thinking._replace(begun=prompt[-99:].rstrip().endswith(self._thinking.opener))
 
+    def _shown(self, tools: Sequence[Json]) -> list[Json] | None:
+        if not (tools and self._own_format):
+            return None
+        plain = self._own_format.notation == "gemma"
+        return [tool_prompts.spelt_out(tool) if plain else tool for tool in tools]
+
+    def _reopened(self, prompt: str, variables: Json | None) -> str:
+        """Gemma 4's results are inside the model's turn, so its template opens no other. But it
+        ends that turn if it has text beside its calls."""
+        if not (self._turn_end.strip() and prompt.endswith(self._turn_end)):
+            return prompt
+        closed, opened = (self._render([ASKED], None, opens, variables) for opens in (False, True))
+        opening = opened[len(closed) :] if opened.startswith(closed) else ""
+        return prompt.removesuffix(opening) + opening
+
     def _adapt_calls(self, turns: Sequence[Turn], tools: Sequence[Json]) -> Sequence[Turn]:
         if not self._own_format:
             return tool_prompts.in_plain_words(turns, tools)
         if not self._parallel:
             turns = list(tool_prompts.one_call_a_turn(turns))
+        if "tool" not in self._kept_later:
+            turns = list(tool_prompts.with_strays_recast(turns))
         return (
             list(map(tool_prompts.with_short_ids, turns)) if self._own_format.short_ids else turns
         )
@@ -94,7 +122,10 @@ class ChatTemplate:
             kept = opens if opening else role in kept_later or role == "developer"
             role = role if kept else "user"
             # Templates allow one opening system turn, and may insist that the others alternate.
-            if before != role or not (opening or recast_before or not kept):
+            joins = opening or recast_before or not kept
+            if self._alternates and before == role != "tool":
+                joins = joins or not (turn.calls or groups[-1][0].calls)
+            if before != role or not joins:
                 groups.append([])
             groups[-1].append(turn if role == turn.role else Turn(role, turn.content))
             recast_before = not kept
@@ -126,18 +157,29 @@ class ChatTemplate:
             PastCall(f"call0000{n}", PROBE.name, {"key": f"probe-{n}"}) for n in range(calls)
         )
         results = [Turn("tool", f"result-{call.id}", call_id=call.id) for call in made]
-        turns = [Turn("user", "probe"), Turn("assistant", "", calls=made), *results]
+        turns = [ASKED, Turn("assistant", "", calls=made), *results]
         rendered = self._try(turns, [PROBE.described()])
         shown = "probe-description", f"probe-{calls - 1}", results[-1].content
         if not all(text in rendered for text in shown):
             return None
         return next((each for each in FORMATS if re.search(each.shown, rendered)), None)
 
-    def _try(self, turns: Sequence[Turn], tools: list[Json] | None) -> str:
+    def _try(self, turns: Sequence[Turn], tools: list[Json] | None, opens: bool = True) -> str:
         try:
-            return self._render(turns, tools)
+            return self._render(turns, tools, opens)
         except Exception:
             return ""
+
+
+def _alternating(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """With a turn wherever one is missing. Calls and their results do not count."""
+    expected = "user"
+    for turn in turns:
+        if turn.role in FILLERS and not turn.calls:
+            if turn.role != expected:
+                yield Turn(expected, FILLERS[expected])
+            expected = "assistant" if turn.role == "user" else "user"
+        yield turn
 
 
 def _messages(turns: Sequence[Turn]) -> list[Json]:

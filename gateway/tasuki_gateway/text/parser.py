@@ -151,6 +151,6 @@ class Parser:
                 self._emit(reader.take(reader.unread.index(opener) + len(opener)))
                 return
             else:
-                yield from reader.accept("</tool_call>")
+                yield from reader.accept(format.closer)
         reader.taken = None
         yield from reader.skip_space()

@@ -4,6 +4,7 @@ Each method is a generator, which yields when it needs more. So a parser is writ
 whole text, and cannot depend on how that was cut up.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
@@ -12,6 +13,7 @@ Result = TypeVar("Result")
 Reading: TypeAlias = Generator[None, None, Result]
 Emit: TypeAlias = Callable[[str], object]
 
+LONGEST_NAME = 520
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["\[\]{}<]')
 
@@ -74,6 +76,15 @@ class Reader:
             if marker:
                 return marker
             yield from self.more()
+
+    def as_json_string(self, markers: Sequence[str], emit: Emit) -> Reading[str]:
+        """Like `until`, with the text quoted and escaped."""
+        emit('"')
+        marker = yield from self.until(
+            markers, lambda text: emit(json.dumps(text, ensure_ascii=False)[1:-1])
+        )
+        emit('"')
+        return marker
 
     def word(self, markers: Sequence[str], longest: int) -> Reading[tuple[str, str]]:
         """A short text on one line, and the marker after it, which is taken too."""

@@ -114,13 +114,13 @@ def typed(text: str, schema: Any, root: Json | None) -> str:
 def _forms(schema: Any, root: Json, depth: int) -> list[Form]:
     if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE:
         return [Form({}, frozenset())]
-    known, required = schema.get("properties"), _listed(schema.get("required"))
+    known, required = schema.get("properties"), listed(schema.get("required"))
     names = frozenset(name for name in required if isinstance(name, str))
     every = [[Form(known if isinstance(known, dict) else {}, names)]]
-    for part in (*_listed(schema.get("allOf"))[:WIDEST], *_referred(schema, root)):
+    for part in (*listed(schema.get("allOf"))[:WIDEST], *referred(schema, root)):
         every.append(_forms(part, root, depth + 1))
     for key in ("anyOf", "oneOf"):
-        if parts := _listed(schema.get(key))[:WIDEST]:
+        if parts := listed(schema.get(key))[:WIDEST]:
             every.append([form for part in parts for form in _forms(part, root, depth + 1)])
     return list(map(_joined, islice(product(*every), WIDEST)))
 
@@ -139,20 +139,21 @@ def _joined(parts: tuple[Form, ...]) -> Form:
 def _types(schema: Any, root: Json, depth: int) -> set[str]:
     if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE:
         return set()
-    types = {x for x in _listed(schema.get("type")) if isinstance(x, str)}
-    types.update(*(TYPE_NAMES[type(value)] for value in _listed(schema.get("enum"))))
-    parts = [*_referred(schema, root), *(x for key in COMBINERS for x in _listed(schema.get(key)))]
+    types = {x for x in listed(schema.get("type")) if isinstance(x, str)}
+    types.update(*(TYPE_NAMES[type(value)] for value in listed(schema.get("enum"))))
+    parts = [*referred(schema, root), *(x for key in COMBINERS for x in listed(schema.get(key)))]
     return types.union(*(_types(part, root, depth + 1) for part in parts[:WIDEST]))
 
 
-def _referred(schema: Json, root: Json) -> list[Any]:
+def referred(schema: Json, root: Json) -> list[Any]:
     if not isinstance(reference := schema.get("$ref"), str):
         return []
-    target: Any = root
-    for key in reference.split("/")[1:]:
+    document, *path = reference.split("/")
+    target: Any = root if document == "#" else None
+    for key in path:
         target = target.get(key) if isinstance(target, dict) else None
     return [target]
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -4,10 +4,14 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from tasuki_gateway.ask import Turn
 from tasuki_gateway.fields import Json
+from tasuki_gateway.text import schemas
 
+MOST_GROWTH, DEEPEST_SHOWN = 4, 6  # references to references would multiply without end
 INSTRUCTIONS = """\
 You can call these functions:
 <tools>
@@ -50,6 +54,48 @@ def one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
             yield asking
         yield replace(turn, calls=turn.calls[:1])
     yield from waiting
+
+
+def with_strays_recast(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """For a template that shows a result only straight after a turn with calls."""
+    awaited = False
+    for turn in turns:
+        awaited = bool(turn.calls) or (awaited and turn.role == "tool")
+        yield Turn("result", turn.content) if turn.role == "tool" and not awaited else turn
+
+
+def spelt_out(tool: Json) -> Json:
+    """For a template that knows only plain types, and would show nothing of a reference or of a
+    value that may be null."""
+    function = tool["function"]
+    if not (root := function.get("parameters")):
+        return tool
+    room = MOST_GROWTH * len(_json(root))
+
+    def plain(schema: Json, within: tuple[Any, ...] = ()) -> Json:
+        nonlocal room
+        own = {k: x for k, x in _nullable(schema).items() if k not in ("$defs", "definitions")}
+        targets, reference = schemas.referred(own, root), own.pop("$ref", None)
+        if not (targets and isinstance(targets[0], dict)):
+            return own
+        if room < 0 or reference in within or len(within) > DEEPEST_SHOWN:
+            return {"type": targets[0].get("type", "object")} | own
+        room -= len(_json(targets[0]))
+        inlined: Json = schemas.rewritten(targets[0], partial(plain, within=(*within, reference)))
+        return inlined | own
+
+    parameters = {"type": "object"} | schemas.rewritten(root, plain)
+    return tool | {"function": function | {"parameters": parameters}}
+
+
+def _nullable(schema: Json) -> Json:
+    """A choice between one type and null, as OpenAPI writes it."""
+    for key, null in (("type", "null"), ("anyOf", {"type": "null"})):
+        if isinstance(ways := schema.get(key), list) and len(ways) == 2 and ways.count(null) == 1:
+            other = ways[1 - ways.index(null)]
+            rest = {name: each for name, each in schema.items() if name != key}
+            return (other if isinstance(other, dict) else {key: other}) | rest | {"nullable": True}
+    return schema
 
 
 def with_short_ids(turn: Turn) -> Turn:
