@@ -155,8 +155,8 @@ def test_a_body_must_be_a_json_object(scripted, body):
 
 def test_a_huge_body_is_refused(scripted):
     assert refusal(scripted, CHAT, b" " * (4 << 20) + b"{}", 413)["param"] == "body"
-    for many in ([[]] * 150_000, [0] * 300_000):
-        assert refusal(scripted, CHAT, {"messages": HELLO, "x": many}, 413)["param"] == "body"
+    assert refusal(scripted, CHAT, {"messages": HELLO, "x": [[]] * 300_000}, 413)["param"] == "body"
+    assert refusal(scripted, CHAT, {"messages": HELLO, "x": [0] * 300_000})["param"] == "x"
 
 
 def test_unknown_models_and_routes_are_not_found(scripted):

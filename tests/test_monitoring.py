@@ -44,6 +44,9 @@ class Collector(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
 
+    def log_message(self, *_):
+        pass
+
 
 @pytest.fixture(scope="module")
 def collector():
@@ -161,7 +164,7 @@ def test_a_cluster_shows_its_faults(tiny):
         own, *probes = (Client(f"http://127.0.0.1:{port}", key=None) for port in ports)
         gateway = cluster.gateway("--metrics-port", ports[0])
         assert (own.call("/live")[0], own.call("/health")[0]) == (200, 503)
-        slow = patched("time.sleep(0.02)")
+        slow = patched("time.sleep(0.02 * len(plan))")
         workers = [
             cluster.worker("decode", tiny("llama"), "--metrics-port", port, program=slow)
             for port in ports[1:]

@@ -9,7 +9,7 @@ import pytest
 from tests.support.cluster import Cluster, patched
 from tests.support.server import wait_for
 
-SLOW = patched("time.sleep(0.004)")
+SLOW = patched("time.sleep(0.004 * len(plan))")
 COUNT = 200
 DIGITS = "1234567890" * (COUNT // 10)
 
@@ -60,7 +60,7 @@ def test_a_request_that_kills_workers_gets_an_error_and_cannot_take_them_all(scr
 def test_the_watchdog_ends_a_wedged_worker_and_its_stream_moves_even_to_a_smaller_context(
     scripted_folder,
 ):
-    wedging = patched("plan[0].end == 50 and time.sleep(600)")
+    wedging = patched("any(chunk.end == 50 for chunk in plan) and time.sleep(600)")
     with Cluster() as cluster:
         wedged = cluster.worker("decode", scripted_folder, "--watchdog-timeout", 5, program=wedging)
         (gateway := cluster.gateway()).sees(wedged)

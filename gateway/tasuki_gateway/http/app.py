@@ -26,7 +26,7 @@ from tasuki_gateway.errors import (
     ClientGone,
     Unauthenticated,
 )
-from tasuki_gateway.fields import Json, load_json, parse
+from tasuki_gateway.fields import Json, largest_field, load_json, parse
 from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.http.page import page_routes
 from tasuki_gateway.http.sending import (
@@ -165,8 +165,10 @@ class HttpFront:
         except ClientDisconnect:
             raise ClientGone("the client left") from None
         # Parsing holds the GIL, and far longer for many small values than for as much text.
-        if sum(map(content.count, b"{[,")) > (most := limit // BYTES_FOR_EACH_VALUE):
-            raise BodyTooLarge(f"body: the limit is {most} commas and opening brackets", "body")
+        if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_VALUE):
+            raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
+        if content.count(b",") > most:
+            raise BadField(largest_field(content), f"is too large: a body may have {most} commas")
         if not isinstance(body := load_json(content, "body"), dict):
             raise BadField("body", "must be a JSON object")
         return body

@@ -52,9 +52,10 @@ PROMPT_TILINGS = (
     Tiling(128, 64, 8, 3),
     Tiling(64, 64, 4, 2),
     Tiling(32, 32, 4, 2),
+    Tiling(16, 16, 4, 2),
     Tiling(16, 16, 4, 1),
 )
-STREAM_TILINGS = Tiling(16, 64, 4, 3), Tiling(16, 32, 4, 2), Tiling(16, 16, 4, 1)
+STREAM_TILINGS = Tiling(16, 64, 4, 3), Tiling(16, 32, 4, 2), *PROMPT_TILINGS[-2:]
 
 
 def attend_prompts(gpu: Gpu, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
