@@ -9,6 +9,7 @@ import mmap
 import os
 import struct
 import time
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ SWEEP_S = 0.25
 
 
 class CoreBoard:
-    """A seat is held by a lock on its byte of the file, so a worker's death frees it."""
+    """A seat is held by a lock on its byte of the file, which it owns. A worker's death frees it."""
 
     def __init__(self, file: int, role: Role, cores: int) -> None:
         size = SEATS * np.dtype(np.int64).itemsize
@@ -34,6 +35,7 @@ class CoreBoard:
         self.states = np.frombuffer(mmap.mmap(file, size), np.int64)
         self.cores = cores
         self._file = file
+        weakref.finalize(self, os.close, file)
         self._busy = DECODING if role is Role.DECODE else PREFILLING
         self._swept = 0.0
         seat = next(filter(self._take, range(SEATS)), None)
