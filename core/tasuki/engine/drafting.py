@@ -88,9 +88,10 @@ class Drafter:
             if self._names.get(page) != name:
                 break
             own.found += 1
+        own.tokens.extend(map(self._readable, sequence.tokens[len(prompt) :]))
         own.advance_to(own.found * size)
         self._usual_chance += LEARNING_RATE * (HOPE - self._usual_chance)
-        return Shadow(own, len(prompt), self._usual_chance)
+        return Shadow(own, len(own.tokens), self._usual_chance)
 
     def _correct(self, shadow: Shadow, sequence: Sequence) -> None:
         own, true = shadow.own, sequence.tokens
@@ -103,8 +104,7 @@ class Drafter:
             shadow.known += 1
         del own.tokens[shadow.known :]
         own.tokens.extend(map(self._readable, true[shadow.known :]))
-        stale = shadow.known if own.computed > own.found * self._limits.page_size else len(true)
-        own.computed = own.planned = min(own.computed, stale, len(true) - 1)
+        own.computed = own.planned = min(own.computed, shadow.known, len(true) - 1)
         shadow.known = len(true)
 
     def _run(self, streams: list[Chunk], prompts: list[Chunk]) -> None:

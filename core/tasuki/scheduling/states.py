@@ -4,6 +4,8 @@ A chunk reads one state and writes another, or the same one. So nothing is ever 
 snapshot: the chunk after it is given fresh pages, and the old ones are named once it has read them.
 """
 
+from collections.abc import Iterator
+
 from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.pool import Name, PagePool
 from tasuki.scheduling.sequence import Chunk, Sequence, State
@@ -68,8 +70,7 @@ class States:
             for name in self._names(sequence, earlier):
                 self._pool.forget(name)
 
-    def _names(self, sequence: Sequence, position: int) -> list[Name]:
-        if not (self._pages and position):
-            return []
-        name = sequence.name(position // self._page_size - 1, self._page_size)
-        return [(name, -1 - part) for part in range(self._pages)]
+    def _names(self, sequence: Sequence, position: int) -> Iterator[Name]:
+        if self._pages and position:
+            name = sequence.name(position // self._page_size - 1, self._page_size)
+            yield from ((name, -1 - part) for part in range(self._pages))

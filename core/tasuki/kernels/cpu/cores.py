@@ -27,7 +27,7 @@ SWEEP_S = 0.25
 
 
 class CoreBoard:
-    """A seat is held by a lock on its byte of the file, which it owns. A worker's death frees it."""
+    """A seat is held by a lock on its byte of the file, which it closes. Death frees it too."""
 
     def __init__(self, file: int, role: Role, cores: int) -> None:
         size = SEATS * np.dtype(np.int64).itemsize
