@@ -2,6 +2,7 @@
 
 The launcher talks to it in lines of JSON on a socket: first its settings, and then each new list
 of workers. The socket closes when the launcher dies, however it dies, and the process then exits.
+A worker is the launcher of its other ranks.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ class Started(msgspec.Struct, tag=True):
     address: str  # of its gRPC server
     id: str = ""  # from a worker
     status: dict[str, Any] = {}  # from the gateway
-    loan: Loan | None = None  # from a worker that shares its GPU
+    loans: list[Loan | None] = []  # from a worker: each rank's, if it shares its GPU
 
 
 class Refused(msgspec.Struct, tag=True):
@@ -45,9 +46,23 @@ def encode_line(message: object) -> bytes:
     return msgspec.json.encode(message) + b"\n"
 
 
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return (
+        f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+    )
+
+
+def child_command(module: str, channel: socket.socket) -> list[str]:
+    """For a module that calls `run_child`."""
+    return [sys.executable, "-P", "-m", module, str(channel.fileno())]
+
+
 class Lifetime:
     def __init__(self, launcher: socket.socket | None) -> None:
         self._launcher = launcher
+        self._last_word = threading.Lock()
         self.lines: SimpleQueue[bytes] = SimpleQueue()
         if launcher:  # a thread, so that a process that is busy loading still notices
             threading.Thread(target=self._listen, args=[launcher], daemon=True).start()
@@ -57,6 +72,14 @@ class Lifetime:
             self._launcher.sendall(encode_line(report))
         elif isinstance(report, Refused):
             print(f"tasuki: {report.reason}", file=sys.stderr, flush=True)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """From any thread. Of several reasons, only the first is given."""
+        with self._last_word:
+            try:
+                self.report(Refused(reason))
+            finally:
+                self.exit(1)
 
     async def watch_workers(self, on_change: Callable[[list[Registration]], None]) -> None:
         while self._launcher:
@@ -111,7 +134,7 @@ def _run(main: Main[Settings], settings: Settings, lifetime: Lifetime) -> NoRetu
         try:
             await main(settings, lifetime)
         except* StartupError as errors:
-            lifetime.report(Refused(str(first_cause(errors))))
+            lifetime.refuse(str(first_cause(errors)))
         except* Exception:
             structlog.get_logger().exception("crashed")
         lifetime.exit(1)

@@ -38,7 +38,7 @@ NGRAM, NO_SPECULATION = "ngram", "off"
 
 @dataclass(frozen=True)
 class HostShare:
-    workers: int  # that are started together
+    workers: int  # that are started together, counting each of their ranks
     memory: int  # bytes that were available to all of them, before any started
 
 
@@ -73,6 +73,11 @@ class Placement:
     share: float = 1.0  # of the spare memory that it finds on its GPU
     followers: int = 0  # workers that start after it there
     loan: Loan | None = None
+    other_ranks: tuple["Placement", ...] = ()
+
+    @property
+    def ranks(self) -> tuple["Placement", ...]:
+        return self, *self.other_ranks
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class EngineOptions:
     quantize: EightBit | None = None
     kv_dtype: EightBit | None = None
     speculate: str = NGRAM
+    tensor_parallel: int = 1
 
     @property
     def draft(self) -> str | None:

@@ -13,7 +13,7 @@ from tasuki_gateway.decode_call import DecodeCall
 from tasuki_gateway.routing import Standing
 
 STATUS_DEADLINE_S = 1.0
-SHOWN = "id", "role", "pid", "device", "kernels", "page_size", "page_bytes"
+SHOWN = "id", "role", "pid", "kernels", "page_size", "page_bytes"
 
 
 class Member:
@@ -44,6 +44,9 @@ class Member:
         )
         shown = {name: getattr(self.identity, name) for name in SHOWN}
         shown |= {"model": self.identity.model_names[0], "draining": self.load.draining}
+        ranks = self.identity, *self.identity.other_ranks
+        shown["device"] = ",".join(rank.device for rank in ranks).replace(",cuda:", ",")
+        shown["ranks"] = [{"pid": rank.pid, "device": rank.device} for rank in ranks]
         return shown | _fields(status) | {"links": [_fields(link) for link in status.links]}
 
 

@@ -38,6 +38,9 @@ class Team:
         self._elsewhere: Counter[Ticket] | None = None
 
     def mismatch(self, worker: pb.Identity) -> str | None:
+        its, theirs = (1 + len(each.other_ranks) for each in (worker, self._first))
+        if its != theirs:
+            return f"its --tensor-parallel is {its}, and the model's other workers have {theirs}"
         if worker.cache_identity != self._first.cache_identity:
             return (
                 "its weights, config or page format differ from those of the model's other workers"

@@ -41,13 +41,21 @@ class Split:
         return f"--prefill {self.prefill} --decode {self.decode}"
 
 
-def splits_for(gpus: int, cores: int) -> list[Split]:
-    """Every division of the GPUs. One GPU, or a CPU, is shared by the roles."""
+def splits_for(gpus: int, cores: int, ranks: int = 1) -> list[Split]:
+    """Every division of the GPUs. One worker's worth of them, or a CPU, is shared by the roles."""
+    gpus, cores = gpus // ranks, cores // ranks
     if gpus > 1:
         return [Split(prefill, gpus - prefill) for prefill in range(gpus)]
     most = 2 if gpus else min(max(cores // CORES_FOR_EACH_WORKER, 2), MOST_CPU_WORKERS)
     larger = [Split(prefill, most - prefill) for prefill in range(most)] if most > 2 else []
     return [Split(0, 1), Split(1, 1), *larger]
+
+
+def ranks_in(serving: Sequence[str]) -> int:
+    """What `serve` will take for --tensor-parallel. It is left to refuse a bad value."""
+    given = re.findall(r"--tensor-parallel[ =](\S+)", " ".join(serving))
+    value = given[-1] if given else os.environ.get("TASUKI_TENSOR_PARALLEL", "")
+    return max(int(value), 1) if value.isdecimal() else 1
 
 
 async def plan(
@@ -58,7 +66,8 @@ async def plan(
     on_cpu = re.search("--device[ =]cpu", " ".join(serving))
     tokenizer = work.tokenizer or ("bytes" if "--random-weights" in serving else serving[0])
     maker, tried, refusals = None, [], []
-    for split in splits_for(0 if on_cpu else count_gpus(), host.usable_cores()):
+    gpus = 0 if on_cpu else count_gpus()
+    for split in splits_for(gpus, host.usable_cores(), ranks_in(serving)):
         try:
             async with _served(serving, split, progress) as url, connect(url, asking) as target:
                 if not maker:

@@ -172,3 +172,18 @@ def test_only_the_pair_that_falls_back_is_a_warning():
     assert bad.verdict == "warning" and bad.detail.startswith(
         "cuda:0 to cuda:2: falls back to grpc"
     )
+
+
+@pytest.mark.hostonly
+def test_links_are_tried_between_the_same_ranks():
+    tried = []
+
+    def pull(_check, order, _answer):
+        tried.append((order.offer.address, order.into.device))
+        return Moved(TransportChoice.CUDA_IPC, FIRST_CHOICE, 1)
+
+    source = SimpleNamespace(ask=lambda _check, pool, _answer: Offer(pool.device, b""))
+    setup = Setup("", Wishes(), EngineOptions(tensor_parallel=2), ClusterOptions())
+    on = [rank.device for _, where in place_workers(Wishes(), 4, 2) for rank in where.ranks]
+    list(Links(setup, source, SimpleNamespace(ask=pull), on).choices())
+    assert tried == [("cuda:0", "cuda:2"), ("cuda:1", "cuda:3")]

@@ -4,15 +4,19 @@ import asyncio
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from tasuki.child import Started
 from tasuki.engine.devices import open_device
 from tasuki.errors import StartupError
 from tasuki.launcher.placement import Wishes, place_workers
+from tasuki.launcher.serve import _with_loan
 from tasuki.launcher.supervisor import Supervised
 from tasuki.model.memory import gpu_allowance
+from tasuki.settings import GpuHandle, Loan, WorkerSettings
 from tests.support.engines import until
 
 pytestmark = pytest.mark.hostonly
@@ -44,6 +48,53 @@ def test_workers_fill_the_gpus(gpus, wishes, prefill, decode):
     for role, expected in (("prefill", prefill), ("decode", decode)):
         devices = [where.device.removeprefix("cuda:") for which, where in placed if which == role]
         assert devices == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wishes", "prefill", "decode"),
+    [
+        (0, {}, "cpu,cpu", "cpu,cpu"),
+        (2, {}, "0,1", "0,1"),
+        (5, {}, "0,1", "2,3"),
+        (8, {}, "0,1", "2,3 4,5 6,7"),
+        (4, {"prefill": 0}, "", "0,1 2,3"),
+        (4, {"device": "cuda:1"}, "1,2", "1,2"),
+        (4, {"prefill_devices": (3, 1)}, "3,1", "0,2"),
+        (3, {"decode_devices": (2, 1)}, "2,1", "2,1"),
+        (6, {"prefill_devices": (0, 1), "decode_devices": (2, 3, 4, 5)}, "0,1", "2,3 4,5"),
+    ],
+)
+def test_workers_of_two_ranks_fill_the_gpus(gpus, wishes, prefill, decode):
+    placed = place_workers(Wishes(**wishes), gpus, ranks=2)
+    for role, expected in (("prefill", prefill), ("decode", decode)):
+        own = (where.ranks for which, where in placed if which == role)
+        devices = [",".join(x.device.removeprefix("cuda:") for x in ranks) for ranks in own]
+        assert devices == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wishes", "why"),
+    [
+        (1, {}, "needs GPUs 0 to 1, and torch can use 1"),
+        (4, {"device": "cuda:3"}, "needs GPUs 3 to 4"),
+        (4, {"device": "mps"}, "runs on cpu or cuda"),
+        (4, {"decode_devices": (0, 1, 2)}, "needs 2 GPUs for each worker"),
+        (4, {"decode_devices": (1, 1)}, "cuda:1 is named for two ranks"),
+        (4, {"decode_devices": (0, 1), "prefill_devices": (1, 0)}, "in the same order"),
+    ],
+)
+def test_ranks_that_cannot_have_a_gpu_each_are_refused(gpus, wishes, why):
+    with pytest.raises(StartupError, match=why):
+        place_workers(Wishes(**wishes), gpus, ranks=2)
+
+
+def test_on_shared_gpus_each_rank_borrows_from_the_same_rank():
+    (_, decode), (role, prefill) = place_workers(Wishes(), gpus=2, ranks=2)
+    assert [(rank.followers, rank.share) for rank in decode.ranks] == [(1, 5 / 6)] * 2
+    loans = [Loan(GpuHandle(b"", offset, 1), b"") for offset in range(2)]
+    settings = WorkerSettings(role, role, (), "", None, prefill, None, None)
+    lent = _with_loan(settings, SimpleNamespace(started=Started("", loans=loans))).placement
+    assert [(x.device, x.loan) for x in lent.ranks] == [("cuda:0", loans[0]), ("cuda:1", loans[1])]
 
 
 def test_on_one_gpu_decode_starts_first_and_the_two_caches_take_all_that_is_spare():

@@ -20,6 +20,8 @@ ON_DEVICE = "--device", DEVICE, "--kernels", "auto" if HAS_GPU else "triton"
 LENGTHS = [1, 127, 128, 129, 300] if HAS_GPU else [17]
 COUNT = 24 if HAS_GPU else 3
 
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+
 
 def tokens_of(answer):
     return list(map(int, answer["choices"][0]["text"].split()))
@@ -65,11 +67,29 @@ def test_the_grpc_transport_moves_gpu_pages_and_a_dead_lender_is_replaced(folder
         assert_answers_as_transformers(server, oracle(folder), "grpc")
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+@needs_two_gpus
 def test_pages_cross_between_two_gpus(folder, oracle):
     devices = "--device", "auto", "--prefill-devices", 1, "--decode-devices", 0
     with Server(folder, *OPTIONS, *devices) as server:
         assert_answers_as_transformers(server, oracle(folder), "cuda-ipc")
+
+
+@needs_two_gpus
+def test_two_ranks_over_nccl_answer_as_transformers_and_a_dead_one_is_replaced(folder, oracle):
+    """With under four GPUs the two workers share theirs, and each rank borrows its weights."""
+    with Server(
+        folder, *OPTIONS, "--device", "auto", "--prefill", 1, "--decode", 1, "--tensor-parallel", 2
+    ) as server:
+        before = server.worker("decode")
+        os.kill(before["ranks"][1]["pid"], signal.SIGKILL)
+
+        def replaced():
+            linked = [x for x in server.workers() if any(y["transport"] for y in x["links"])]
+            return len(linked) == 2 and before["id"] not in {x["id"] for x in linked}
+
+        wait_for(replaced, 180)
+        assert_answers_as_transformers(server, oracle(folder), "cuda-ipc")
+        assert not server.logged(event="loading a second copy of the weights")
 
 
 @pytest.mark.hostonly

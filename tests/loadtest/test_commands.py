@@ -8,7 +8,7 @@ import pytest
 
 from tasuki_loadtest.figures import Trial
 from tasuki_loadtest.options import Load, Method, Objective
-from tasuki_loadtest.plan import Split, splits_for, verdict
+from tasuki_loadtest.plan import Split, ranks_in, splits_for, verdict
 from tasuki_loadtest.report.page import as_html
 from tasuki_loadtest.results import Results
 from tasuki_loadtest.runner import Played
@@ -79,6 +79,8 @@ def test_plan_tries_each_split_and_names_one(tiny, tmp_path):
 
 def test_plan_divides_the_gpus_every_way():
     assert splits_for(4, 64) == [Split(0, 4), Split(1, 3), Split(2, 2), Split(3, 1)]
+    ranks = ranks_in(["model", "--tensor-parallel", "4", "--tensor-parallel=2"])
+    assert splits_for(5, 64, ranks) == [Split(0, 2), Split(1, 1)]
     assert splits_for(1, 64) == splits_for(0, 2) == [Split(0, 1), Split(1, 1)]
 
 

@@ -14,14 +14,13 @@ from tasuki.cli import diagnosing, options
 from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
 from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
-from tasuki.launcher.placement import Wishes, count_gpus
+from tasuki.launcher.placement import Wishes, place_alone
 from tasuki.launcher.preflight import prepare_draft, prepare_model
 from tasuki.launcher.serve import Deployment, launch, launch_gateways
 from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
     HostShare,
-    Placement,
     Role,
     WorkerSettings,
 )
@@ -81,15 +80,15 @@ def _worker_command(role: Role) -> Callable[..., None]:
         _check_cluster(cluster, post.endpoint.host)
         addresses.bind(post.endpoint.host, post.endpoint.port, "--port").close()
         addresses.bind(post.endpoint.host, cluster.metrics_port or 0, "--metrics-port").close()
-        device = post.device if post.device != "auto" else "cuda:0" if count_gpus() else "cpu"
-        folder = prepare_model(model, engine, [Placement(device)])
+        placement = place_alone(post.device, engine.tensor_parallel)
+        folder = prepare_model(model, engine, [placement])
         settings = WorkerSettings(
             role=role,
             name=role,
             model_names=post.names or (model,),
             folder=str(folder),
-            host=HostShare(1, host.available_memory()),
-            placement=Placement(device),
+            host=HostShare(engine.tensor_parallel, host.available_memory()),
+            placement=placement,
             options=prepare_draft(engine, folder) if role is Role.DECODE else engine,
             cluster=cluster,
             endpoint=post.endpoint,

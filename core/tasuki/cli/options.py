@@ -171,6 +171,9 @@ def engine(
     speculate: Annotated[
         str, _workers("Where guesses come from.", metavar="ngram|off|DRAFT_MODEL")
     ] = EngineOptions.speculate,
+    tensor_parallel: Annotated[
+        int, _workers("Ranks in each worker: a GPU each, and a share of the model.", min=1, max=32)
+    ] = EngineOptions.tensor_parallel,
     block_size: Annotated[
         int | None, _workers("Tokens in a KV page.", show_default="16, or 128 on a GPU")
     ] = None,
@@ -178,7 +181,10 @@ def engine(
         int | None, _workers("The context limit.", min=2, show_default="the most that fits")
     ] = None,
     kv_cache_size: Annotated[
-        str | None, _workers("For each worker.", metavar="SIZE", show_default="2GiB on a CPU")
+        str | None,
+        _workers(
+            "For each worker, or each of its ranks.", metavar="SIZE", show_default="2GiB on a CPU"
+        ),
     ] = None,
     max_num_seqs: Annotated[
         int | None,
@@ -213,6 +219,7 @@ def engine(
         quantize=quantize,
         kv_dtype=kv_dtype,
         speculate=speculate,
+        tensor_parallel=tensor_parallel,
         block_size=block_size,
         max_model_len=max_model_len,
         kv_cache_size=cache_bytes,
@@ -230,8 +237,8 @@ def wishes(
     ] = None,
     decode: Annotated[int | None, _workers("Decode workers.", min=1, show_default=COUNT)] = None,
     device: Annotated[str, _workers("`auto` takes the GPUs, if there are any.")] = Wishes.device,
-    prefill_devices: Annotated[str, _workers("A GPU for each worker.", metavar="0,1")] = "",
-    decode_devices: Annotated[str, _workers("A GPU for each worker.", metavar="2,3")] = "",
+    prefill_devices: Annotated[str, _workers("A GPU for each worker or rank.", metavar="0,1")] = "",
+    decode_devices: Annotated[str, _workers("A GPU for each worker or rank.", metavar="2,3")] = "",
 ) -> Wishes:
     return Wishes(device, prefill, decode, _gpus(prefill_devices), _gpus(decode_devices))
 

@@ -27,7 +27,7 @@ class Examination:
         # What later checks need of earlier ones.
         self._folder: str | None = None
         self._places: Places = []
-        self._devices: list[str] = []  # of each worker whose device works
+        self._devices: list[str] = []  # of each rank of each worker whose devices work
         self._page_bytes: int | None = None
 
     def findings(self) -> Iterator[Finding]:
@@ -59,8 +59,8 @@ class Examination:
 
     def fit(self) -> Iterator[Finding]:
         yield from _contained("workers", self._place)
-        for device in dict.fromkeys(where.device for _, where in self._places):
-            yield from _contained(device, partial(self._fit_on, device))
+        for devices in dict.fromkeys(_devices(where) for _, where in self._places):
+            yield from _contained(devices[0], partial(self._fit_on, devices))
         if not (self._folder and self._devices):
             why = NO_DEVICE if self._folder else "needs a usable model"
             yield from (Finding(name, Verdict.SKIPPED, why) for name in ("kernels", "memory"))
@@ -89,17 +89,17 @@ class Examination:
         self._places = self._probe.ask("workers.place", self._setup, Places)
         roles = []
         for role, group in groupby(self._places, key=lambda place: place[0]):
-            devices = [where.device for _, where in group]
+            devices = ["+".join(_devices(where)) for _, where in group]
             roles.append(f"{len(devices)} {role} on {', '.join(dict.fromkeys(devices))}")
         return [Finding("workers", Verdict.OK, "; ".join(roles))]
 
-    def _fit_on(self, device: str) -> list[Finding]:
-        self._probe.ask("fit.try_device", device, None)
-        here = [(role, where) for role, where in self._places if where.device == device]
-        self._devices += [device] * len(here)
+    def _fit_on(self, devices: tuple[str, ...]) -> list[Finding]:
+        self._probe.ask("fit.try_devices", devices, None)
+        here = [(role, where) for role, where in self._places if _devices(where) == devices]
+        self._devices += devices * len(here)
         if not self._folder:
             return []
-        setup, share = self._setup, HostShare(len(self._places), self._memory)
+        setup, share = self._setup, HostShare(len(self._places) * len(devices), self._memory)
         workers = [
             WorkerSettings(role, role, (), self._folder, share, where, setup.engine, setup.cluster)
             for role, where in here
@@ -111,6 +111,10 @@ class Examination:
     def _ask(self, check: str, subject: object) -> list[Finding]:
         findings: list[Finding] = self._probe.ask(check, subject, list[Finding])
         return findings
+
+
+def _devices(worker: Placement) -> tuple[str, ...]:
+    return tuple(rank.device for rank in worker.ranks)
 
 
 def _contained(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:

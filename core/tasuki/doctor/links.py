@@ -33,12 +33,14 @@ class Links:
     setup: Setup
     source: Probe
     target: Probe
-    devices: list[str]  # of each worker, with a decode worker's first
+    devices: list[str]  # of each rank of each worker, with a decode worker's first
 
     def choices(self) -> Iterator[Finding]:
         """For every two devices that have workers, since peer access differs from pair to pair."""
         alike: defaultdict[Finding, list[str]] = defaultdict(list)
-        pairs = dict.fromkeys(combinations(self.devices, 2))
+        ranks = self.setup.engine.tensor_parallel  # each pulls only from the same rank of another
+        same_rank = (self.devices[rank::ranks] for rank in range(ranks))
+        pairs = dict.fromkeys(pair for devices in same_rank for pair in combinations(devices, 2))
         for target, source in pairs:
             alike[self._choice(source, target)].append(f"{source} to {target}")
         if not pairs:
@@ -49,7 +51,8 @@ class Links:
 
     def speed(self, name: TransportChoice, page_bytes: int | None) -> list[Finding]:
         """From the last worker's device to the first's."""
-        size, source, target = page_bytes or USUAL_PAGE_BYTES, self.devices[-1], self.devices[0]
+        source, target = self.devices[-self.setup.engine.tensor_parallel], self.devices[0]
+        size = page_bytes or USUAL_PAGE_BYTES
         pages = min(max(2, TRIAL_BYTES // size), MOST_PAGES)
         outcome = self._try(name, source, target, pages, size)
         if isinstance(outcome, NoLink):

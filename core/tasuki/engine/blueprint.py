@@ -112,7 +112,7 @@ class Blueprint:
     def plan_on_host(self) -> CachePlan:
         host, options = self.settings.host, self.settings.options
         shared = self.device.type == "cpu" and options.kernels is KernelChoice.AUTO
-        weights = self.weight_bytes * (1 if shared else host.workers)
+        weights = self.weight_bytes * (self.model.shard.of if shared else host.workers)
         return self._plan(host_allowance(host.memory, weights, host.workers))
 
     def plan_on_gpu(self, free: int, placement: Placement) -> CachePlan:

@@ -1,17 +1,21 @@
 """From a model's folder and the operator's options to an engine that is warm and ready."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from tasuki.engine import devices
 from tasuki.engine.blueprint import Blueprint, Chosen
+from tasuki.engine.collectives import Group, Wiring
 from tasuki.engine.drafting import Drafter, DraftLimits
+from tasuki.engine.lockstep import Leader
 from tasuki.engine.loop import Engine
 from tasuki.engine.runner import Runner
 from tasuki.errors import StartupError
-from tasuki.kernels.interface import Kernels
+from tasuki.kernels.interface import Kernels, Model
 from tasuki.kernels.pages import PageMemory
 from tasuki.model.decoder import Decoder
 from tasuki.model.inventory import active_parameters
@@ -39,28 +43,54 @@ class LoadedEngine:
     loan: Loan | None
 
 
-def build_engine(settings: WorkerSettings, boot_id: str) -> LoadedEngine:
+@dataclass(frozen=True)
+class LoadedRank:
+    model: Model
+    group: Group
+    memory: PageMemory
+    loan: Loan | None
+
+
+def build_engine(settings: WorkerSettings, boot_id: str, wiring: Wiring | None) -> LoadedEngine:
+    """With `wiring`, this is rank 0 of several."""
+    with _within_memory(settings):
+        blueprint = Blueprint(settings, shard=wiring.shard) if wiring else Blueprint(settings)
+        return _build(blueprint, boot_id, Group(wiring, blueprint.device) if wiring else None)
+
+
+def build_rank(settings: WorkerSettings, boot_id: str, wiring: Wiring) -> LoadedRank:
+    """Any other rank. Rank 0 warms it up."""
+    with _within_memory(settings):
+        blueprint = Blueprint(settings, shard=wiring.shard)
+        model, group = blueprint.model, Group(wiring, blueprint.device)
+        (decoder,), plan = _load(blueprint, group)
+        memory, bound = _bind(blueprint, plan, model, decoder, boot_id, group)
+        loan = devices.lend_weights(settings, model.kernels, model.identity)
+        return LoadedRank(bound, group, memory, loan)
+
+
+@contextmanager
+def _within_memory(settings: WorkerSettings) -> Iterator[None]:
     try:
-        return _build(Blueprint(settings), boot_id)
+        yield
     except torch.OutOfMemoryError:
         raise StartupError(f"too little memory is free on {settings.placement.device}") from None
 
 
-def _build(blueprint: Blueprint, boot_id: str) -> LoadedEngine:
+def _build(blueprint: Blueprint, boot_id: str, group: Group | None) -> LoadedEngine:
     model, steps, kernels = blueprint.model, blueprint.steps, blueprint.model.kernels
-    decoders, plan = _load(blueprint)
+    decoders, plan = _load(blueprint, group)
     limits = Limits(plan.context, model.spec.vocab_size, *steps[:3])
 
     def start(chosen: Chosen, decoder: Decoder, owner: str) -> tuple[PageMemory, Runner, Pace]:
-        memory = PageMemory.allocate(plan.pages, chosen.kernels.page_bytes, kernels.device, owner)
-        capacity = blueprint.capacity(chosen, plan.context)
-        bound = chosen.kernels.bind(decoder.forward, memory.pages, capacity)
-        runner = Runner(bound, kernels.page_size)
+        ranks = group if chosen is model else None  # a draft is whole
+        memory, bound = _bind(blueprint, plan, chosen, decoder, owner, ranks)
+        runner = Runner(Leader(bound, ranks) if ranks else bound, kernels.page_size)
         scratch = KvCache(plan.pages, blueprint.groups(chosen), b"")
         return memory, runner, _warm_up(runner, chosen.spec, scratch, limits)
 
     memory, runner, pace = start(model, decoders[0], boot_id)
-    identity = cache_identity(model.identity, kernels.page_format)
+    identity = cache_identity(model.identity, f"{kernels.page_format}/{model.shard.of}")
     cache = KvCache(plan.pages, blueprint.groups(model), identity)
     guesser: Guesser | None = Lookup() if limits.vocabulary <= LARGEST_VOCABULARY else None
     if draft := blueprint.draft:
@@ -78,12 +108,28 @@ def _build(blueprint: Blueprint, boot_id: str) -> LoadedEngine:
     return LoadedEngine(engine, kernels, memory, limits, identity, loan)
 
 
-def _load(blueprint: Blueprint) -> tuple[list[Decoder], CachePlan]:
+def _load(blueprint: Blueprint, group: Group | None) -> tuple[list[Decoder], CachePlan]:
     """A GPU says when the weights do not fit, and what is left. The host would only kill us."""
     device, placement = blueprint.device, blueprint.settings.placement
     plan = None if device.type == "cuda" else blueprint.plan_on_host()
     decoders = [each.load() for each in blueprint.models]
-    return decoders, plan or blueprint.plan_on_gpu(devices.free_gpu_memory(device), placement)
+    plan = plan or blueprint.plan_on_gpu(devices.free_gpu_memory(device), placement)
+    return decoders, group.agree(plan, blueprint.model.kernels.description) if group else plan
+
+
+def _bind(
+    blueprint: Blueprint,
+    plan: CachePlan,
+    chosen: Chosen,
+    decoder: Decoder,
+    owner: str,
+    group: Group | None,
+) -> tuple[PageMemory, Model]:
+    """Ranks have the same capacity, and so capture the same graphs in the same order."""
+    kernels, capacity = chosen.kernels, blueprint.capacity(chosen, plan.context)
+    memory = PageMemory.allocate(plan.pages, kernels.page_bytes, kernels.device, owner)
+    reduce = group.reduce if group else None
+    return memory, kernels.bind(decoder.forward, memory.pages, capacity, reduce)
 
 
 def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) -> Pace:

@@ -1,8 +1,11 @@
 """How many workers of each role there are, and on which devices."""
 
+import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
@@ -13,6 +16,8 @@ DRIVER_FILES = Path("/dev/nvidiactl"), Path("/dev/dxg")  # Linux's, and WSL's
 GPUS_FOR_EACH_PREFILL = 3  # in chat, writing an answer takes more of a GPU than reading its prompt
 # On a shared GPU. Decode keeps pages for a whole answer, and prefill only while it is at work.
 MEMORY_WEIGHTS = {Role.DECODE: 5, Role.PREFILL: 1}
+
+Devices = tuple[str, ...]  # of one worker, by rank
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,8 @@ def choose_workers(wishes: Wishes, options: EngineOptions) -> list[tuple[Role, P
     """For this machine."""
     if options.split is Split.ALWAYS and wishes.prefill == 0:
         raise StartupError("--split always needs a prefill worker, but --prefill is 0")
-    return place_workers(wishes, 0 if wishes.device == "cpu" else count_gpus())
+    gpus = 0 if wishes.device == "cpu" else count_gpus()
+    return place_workers(wishes, gpus, options.tensor_parallel)
 
 
 def has_gpu_driver() -> bool:
@@ -46,7 +52,15 @@ def count_gpus() -> int:
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
 
 
-def place_workers(wishes: Wishes, gpus: int) -> list[tuple[Role, Placement]]:
+def place_alone(device: str, ranks: int) -> Placement:
+    """For a worker that is started by itself."""
+    gpus = count_gpus() if device == "auto" or (ranks > 1 and device != "cpu") else 0
+    if device == "auto":
+        device = "cuda:0" if gpus else "cpu"
+    return _on(_devices_from(device, ranks, gpus))
+
+
+def place_workers(wishes: Wishes, gpus: int, ranks: int = 1) -> list[tuple[Role, Placement]]:
     """In the order in which those that share a GPU must start: decode first."""
     named = wishes.prefill_devices + wishes.decode_devices
     if named and wishes.device not in ("auto", "cuda"):
@@ -54,42 +68,85 @@ def place_workers(wishes: Wishes, gpus: int) -> list[tuple[Role, Placement]]:
     if named and max(named) >= gpus:
         raise StartupError(f"there is no GPU {max(named)}: torch can use {gpus} on this machine")
     if gpus and wishes.device in ("auto", "cuda"):
-        workers = [(role, f"cuda:{gpu}") for role, gpu in _spread(wishes, gpus)]
+        workers = _spread(wishes, gpus, ranks)
     else:
-        device = "cpu" if wishes.device == "auto" else wishes.device
+        devices = _devices_from("cpu" if wishes.device == "auto" else wishes.device, ranks, gpus)
         prefill = 1 if wishes.prefill is None else wishes.prefill
-        workers = [(Role.DECODE, device)] * (wishes.decode or 1) + [
-            (Role.PREFILL, device)
-        ] * prefill
+        workers = [(Role.DECODE, devices)] * (wishes.decode or 1)
+        workers += [(Role.PREFILL, devices)] * prefill
     return [(role, _placement(workers[index:])) for index, (role, _) in enumerate(workers)]
 
 
-def _spread(wishes: Wishes, gpus: int) -> list[tuple[Role, int]]:
+def _devices_from(first: str, ranks: int, gpus: int) -> Devices:
+    """Ranks share the CPU, and otherwise take the GPUs that follow the first."""
+    if ranks == 1 or first == "cpu":
+        return (first,) * ranks
+    if not (gpu := re.fullmatch("cuda(?::([0-9]+))?", first)):
+        raise StartupError(f"--tensor-parallel runs on cpu or cuda, and not on --device {first}")
+    start = int(gpu[1] or 0)
+    if start + ranks > gpus:
+        raise StartupError(
+            f"--tensor-parallel {ranks} needs GPUs {start} to {start + ranks - 1}, "
+            f"and torch can use {gpus} on this machine"
+        )
+    return _grouped(range(start, start + ranks), ranks)[0]
+
+
+def _grouped(gpus: Sequence[int], ranks: int) -> list[Devices]:
+    """For as many workers as they are enough for."""
+    names = [f"cuda:{gpu}" for gpu in gpus]
+    return [tuple(names[end - ranks : end]) for end in range(ranks, len(names) + 1, ranks)]
+
+
+def _named_groups(wishes: Wishes, ranks: int) -> tuple[list[Devices], list[Devices]]:
+    """Prefill's, and decode's. Workers that share a GPU share its weights, so it has one shard."""
+    if len(wishes.prefill_devices) % ranks or len(wishes.decode_devices) % ranks:
+        raise StartupError(
+            f"with --tensor-parallel {ranks}, a list of devices needs {ranks} GPUs for each worker"
+        )
+    prefill, decode = (_grouped(x, ranks) for x in (wishes.prefill_devices, wishes.decode_devices))
+    uses = Counter(device for group in dict.fromkeys(prefill + decode) for device in group)
+    if reused := [device for device, count in uses.items() if count > 1]:
+        raise StartupError(
+            f"{reused[0]} is named for two ranks: each needs a GPU of its own, and workers can "
+            "share only the same GPUs in the same order"
+        )
+    return prefill, decode
+
+
+def _spread(wishes: Wishes, gpus: int, ranks: int) -> list[tuple[Role, Devices]]:
     """A role with no count takes the GPUs that the other leaves, or shares if there are none."""
-    prefill = len(wishes.prefill_devices) or None if wishes.prefill is None else wishes.prefill
-    decode = wishes.decode or len(wishes.decode_devices) or None
-    unnamed = [
-        gpu for gpu in range(gpus) if gpu not in wishes.prefill_devices + wishes.decode_devices
-    ]
+    _devices_from("cuda", ranks, gpus)  # there must be enough for one worker
+    for_prefill, for_decode = _named_groups(wishes, ranks)
+    named = wishes.prefill_devices + wishes.decode_devices
+    unnamed = _grouped([gpu for gpu in range(gpus) if gpu not in named], ranks)
+    every = sorted({*for_prefill, *for_decode, *unnamed})
+    prefill = len(for_prefill) or None if wishes.prefill is None else wishes.prefill
+    decode = wishes.decode or len(for_decode) or None
     if prefill is None:
-        left = len(unnamed) if wishes.decode_devices else gpus - (decode or 0)
-        prefill = max(1, left if decode else gpus // GPUS_FOR_EACH_PREFILL)
-    decode = decode or max(1, len(unnamed) if wishes.prefill_devices else gpus - prefill)
-    others = cycle(unnamed or range(gpus))
+        left = len(unnamed) if for_decode else len(every) - (decode or 0)
+        prefill = max(1, left if decode else len(every) // GPUS_FOR_EACH_PREFILL)
+    decode = decode or max(1, len(unnamed) if for_prefill else len(every) - prefill)
+    others = cycle(unnamed or every)
     placed = {}
-    for role, count, named in (
-        (Role.PREFILL, prefill, wishes.prefill_devices),
-        (Role.DECODE, decode, wishes.decode_devices),
+    for role, count, own in (
+        (Role.PREFILL, prefill, for_prefill),
+        (Role.DECODE, decode, for_decode),
     ):
-        source = cycle(named) if named else others
+        source = cycle(own) if own else others
         placed[role] = [(role, next(source)) for _ in range(count)]
     return placed[Role.DECODE] + placed[Role.PREFILL]
 
 
-def _placement(remaining: list[tuple[Role, str]]) -> Placement:
+def _placement(remaining: list[tuple[Role, Devices]]) -> Placement:
     """For the first of these."""
-    role, device = remaining[0]
-    if not device.startswith("cuda"):
-        return Placement(device)
-    sharing = [MEMORY_WEIGHTS[other] for other, where in remaining if where == device]
-    return Placement(device, MEMORY_WEIGHTS[role] / sum(sharing), followers=len(sharing) - 1)
+    role, devices = remaining[0]
+    if not devices[0].startswith("cuda"):
+        return _on(devices)
+    sharing = [MEMORY_WEIGHTS[other] for other, where in remaining if where == devices]
+    return _on(devices, MEMORY_WEIGHTS[role] / sum(sharing), followers=len(sharing) - 1)
+
+
+def _on(devices: Devices, share: float = 1.0, followers: int = 0) -> Placement:
+    first, *others = (Placement(device, share, followers) for device in devices)
+    return replace(first, other_ranks=tuple(others))

@@ -12,6 +12,7 @@ from tasuki.errors import StartupError
 from tasuki.model.files import TOKENIZER, fetch_model, read_json
 from tasuki.model.inventory import parameters
 from tasuki.model.memory import host_allowance
+from tasuki.model.sharding import check_shardable
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
 from tasuki.settings import EngineOptions, Placement
@@ -57,7 +58,8 @@ def check_context(options: EngineOptions, spec: ModelSpec) -> None:
 def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -> None:
     spec = read_spec(folder)
     check_context(options, spec)
+    check_shardable(spec, options.tensor_parallel)
     if all(placement.device == "cpu" for placement in workers):
         least = parameters(spec) * (1 if options.quantize else 2)
-        host_allowance(host.available_memory(), least, len(workers))
+        host_allowance(host.available_memory(), least, len(workers) * options.tensor_parallel)
     read_text_files(folder, tokenizer_needed=not options.random_weights)

@@ -115,7 +115,8 @@ class Launcher:
     def _make_workers(
         self, places: Workers, folder: Path, cluster: ClusterOptions
     ) -> list[Supervised]:
-        deployment, share = self._deployment, HostShare(len(places), host.available_memory())
+        deployment = self._deployment
+        share = HostShare(len(places) * deployment.engine.tensor_parallel, host.available_memory())
         workers: list[Supervised] = []
         lenders: dict[str, Supervised] = {}
         for number, (role, placement) in enumerate(places):
@@ -155,8 +156,12 @@ class Launcher:
 
 
 def _with_loan(settings: WorkerSettings, lender: Supervised | None) -> WorkerSettings:
-    loan = lender.started.loan if lender and lender.started else None
-    return replace(settings, placement=replace(settings.placement, loan=loan))
+    """Each rank borrows from the lender's same rank."""
+    if not (lender and lender.started):
+        return settings
+    lent = zip(settings.placement.ranks, lender.started.loans, strict=True)
+    first, *others = (replace(placement, loan=loan) for placement, loan in lent)
+    return replace(settings, placement=replace(first, other_ranks=tuple(others)))
 
 
 def _require_links(status: dict[str, Any], transport: TransportChoice) -> None:

@@ -33,7 +33,8 @@ def print_summary(url: str, grpc_address: str, status: dict[str, Any], keyed: bo
 def _describe_worker(worker: dict[str, Any]) -> str:
     pages = worker["pages_total"]
     size, tokens = format_size(pages * worker["page_bytes"]), pages * worker["page_size"]
-    return f"pid {worker['pid']} on {worker['device']}, KV cache of {size} ({tokens:,} tokens)"
+    ranks = ", ".join(f"pid {rank['pid']} on {rank['device']}" for rank in worker["ranks"])
+    return f"{ranks}, KV cache of {size} ({tokens:,} tokens)"
 
 
 def _describe_transports(workers: list[dict[str, Any]]) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +12,7 @@ import msgspec
 import psutil
 import structlog
 
-from tasuki.child import Refused, Report, Started, encode_line
+from tasuki.child import Refused, Report, Started, child_command, describe_exit, encode_line
 from tasuki.errors import StartupError
 
 log = structlog.get_logger()
@@ -111,7 +110,7 @@ class Supervised:
         ours, theirs = socket.socketpair()
         with theirs:
             process = self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", self._package, str(theirs.fileno())),
+                *child_command(self._package, theirs),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *self._files),
                 process_group=0,  # Ctrl-C is for the launcher, which stops the others in order
@@ -122,7 +121,7 @@ class Supervised:
             self._on_change()
             refusal = await self._listen(reader)
             code = await process.wait()
-            return refusal or f"{self.name} {_describe_exit(code)}"
+            return refusal or f"{self.name} {describe_exit(code)}"
         finally:
             ready, self.started = bool(self.started), None
             self._ready.clear()
@@ -144,14 +143,6 @@ class Supervised:
                 self._ready.set()
                 self._on_change()
         return None
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return (
-        f"exited with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
-    )
 
 
 async def _stop(process: asyncio.subprocess.Process, ready: bool) -> None:

@@ -23,7 +23,7 @@ class Allowance:
     if_asked: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class CachePlan:
     pages: int
     context: int

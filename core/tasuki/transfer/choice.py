@@ -1,7 +1,9 @@
 """The best transport that two workers can prove to work between them."""
 
+import os
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import structlog
 
@@ -12,7 +14,7 @@ from tasuki.transfer.cuda_ipc import CudaIpcTransport
 from tasuki.transfer.interface import FIRST_CHOICE, NAMED_CHOICE, Copier, Transport, Unusable
 from tasuki.transfer.rdma import Agent, NixlTransport
 from tasuki.transfer.shm import SharedMemoryTransport
-from tasuki.transfer.streamed import StreamedTransport
+from tasuki.transfer.streamed import StreamedTransport, stream_pages
 from tasuki.wire.channels import Connection
 from tasuki.wire.v1 import worker_pb2 as pb
 
@@ -55,6 +57,20 @@ class Transports:
                 self._no_agent = str(error)
         if choice is TransportChoice.NIXL and not self.agent:
             raise StartupError(f"--transport nixl cannot be used: {self._no_agent}")
+        # All that a peer needs, to reach these pages.
+        self.identity = pb.Identity(
+            id=worker,
+            pid=os.getpid(),
+            device=str(memory.pages.device),
+            page_bytes=memory.pages.shape[1],
+            pages_file=memory.file,
+            gpu_pages=pb.GpuHandle(**asdict(memory.handle)) if memory.handle else None,
+            nixl=self.agent.advertised if self.agent else None,
+        )
+
+    def read(self, pages: Sequence[int]) -> AsyncIterator[pb.PageBytes]:
+        """For a peer that pulls by grpc."""
+        return stream_pages(self._memory, pages, self.copier)
 
     def being_read(self) -> AbstractContextManager[None]:
         """Around the time in which a peer may be pulling our pages."""
@@ -89,4 +105,5 @@ class Transports:
                 if not self.agent:
                     raise Unusable(self._no_agent)
                 return await NixlTransport.open(peer, self._memory, self.agent)
-        return StreamedTransport(Connection(address, self._cluster), self._memory, self.copier)
+        connection = Connection(address, self._cluster)
+        return StreamedTransport(connection, peer.rank, self._memory, self.copier)

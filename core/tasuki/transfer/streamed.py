@@ -15,15 +15,18 @@ PIECE_BYTES = 1 << 20  # the event loop handles each piece, and must not be kept
 
 
 class StreamedTransport:
-    def __init__(self, connection: Connection, memory: PageMemory, copier: Copier) -> None:
+    def __init__(
+        self, connection: Connection, rank: int, memory: PageMemory, copier: Copier
+    ) -> None:
         """`connection` is for pages alone, so that they never delay a first token."""
         self._connection = connection
+        self._rank = rank
         self._memory = memory
         self._copier = copier
 
     async def pull(self, theirs: Sequence[int], ours: Sequence[int]) -> None:
         worker, metadata = self._connection.worker, self._connection.metadata
-        call = worker.ReadPages(pb.PageNumbers(pages=theirs), metadata=metadata)
+        call = worker.ReadPages(pb.PageNumbers(pages=theirs, rank=self._rank), metadata=metadata)
         try:
             for piece in _pieces(self._memory, ours):
                 await self._copier.run(partial(_store, await read_message(call), piece))

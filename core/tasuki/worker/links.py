@@ -9,8 +9,8 @@ import structlog
 
 from tasuki.scheduling.pace import smoothed
 from tasuki.settings import ClusterOptions, Registration
-from tasuki.transfer.choice import Transports
 from tasuki.transfer.interface import Transport, Unusable
+from tasuki.transfer.sharded import ShardedTransports
 from tasuki.wire.channels import CALL_FAILURES, Attachment, Connection, attach, describe_failure
 from tasuki.wire.roster import Roster
 from tasuki.wire.v1 import worker_pb2 as pb
@@ -68,7 +68,9 @@ class Link:
 
 
 class Links:
-    def __init__(self, own: pb.Identity, transports: Transports, cluster: ClusterOptions) -> None:
+    def __init__(
+        self, own: pb.Identity, transports: ShardedTransports, cluster: ClusterOptions
+    ) -> None:
         self._own = own
         self._transports = transports
         self._cluster = cluster

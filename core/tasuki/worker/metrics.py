@@ -2,20 +2,23 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
-from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client import PROCESS_COLLECTOR, ProcessCollector
 from prometheus_client.core import Metric
 
 from tasuki.monitoring.exposition import reading, render
+from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.worker import Worker
 
 ENGINE_WAIT_S = 1.0
 
 
 async def collect(worker: Worker, process: str) -> str:
-    families = [*await _engine(worker), *_links(worker), *PROCESS_COLLECTOR.collect()]
     identity = worker.identity
+    families = [*await _engine(worker), *_links(worker), *_processes(identity)]
     return render(families, process=process, role=identity.role, model=identity.model_names[0])
 
 
@@ -43,6 +46,20 @@ async def _engine(worker: Worker) -> list[Metric]:
     }
     plain = [reading(name, meaning, {(): value}) for name, (meaning, value) in values.items()]
     return [*plain, reading("kv_pages", "Pages of the KV cache.", pages, "state")]
+
+
+def _processes(worker: pb.Identity) -> Iterable[Metric]:
+    """The memory and processor time of each rank."""
+    if not worker.other_ranks:
+        return PROCESS_COLLECTOR.collect()
+    families: dict[str, Metric] = {}
+    for rank in (worker, *worker.other_ranks):
+        labels = {"rank": str(rank.rank), "pid": str(rank.pid)}
+        for family in ProcessCollector(pid=partial(str, rank.pid), registry=None).collect():
+            samples, family.samples = family.samples, []
+            merged = families.setdefault(family.name, family)
+            merged.samples += [each._replace(labels=labels) for each in samples]
+    return families.values()
 
 
 def _links(worker: Worker) -> list[Metric]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -21,12 +20,13 @@ from tasuki.model.text_files import read_text_files
 from tasuki.monitoring.sharing import share_metrics
 from tasuki.monitoring.traces import export_traces
 from tasuki.settings import Loan, Registration, WorkerSettings
-from tasuki.transfer.choice import Transports
+from tasuki.transfer.sharded import ShardedTransports, own_transports
 from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from tasuki.worker.guiding import Guides
 from tasuki.worker.metrics import collect
+from tasuki.worker.ranks import ALONE, Ranks, start_ranks
 from tasuki.worker.service import WorkerService
 from tasuki.worker.upkeep import drain, stay_listed, watch_for_wedging
 from tasuki.worker.worker import Worker
@@ -41,7 +41,7 @@ class Listening:
     worker: Worker
     server: grpc.aio.Server
     registration: Registration
-    loan: Loan | None
+    loans: list[Loan | None]
 
 
 async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Lifetime) -> None:
@@ -50,7 +50,8 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
     cluster = settings.cluster
     directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
     flush_traces = export_traces(cluster.traces_endpoint, settings.role)
-    listening = await start_worker(settings, add_role)
+    ranks = await start_ranks(settings, lifetime)
+    listening = await start_worker(settings, add_role, ranks)
     worker, own = listening.worker, listening.registration
     if cluster.metrics_port:
         from tasuki.monitoring.port import open_port
@@ -61,31 +62,33 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
     host.settle_memory()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(worker.run())
-        tasks.create_task(watch_for_wedging(worker))
+        timeout, copier = settings.options.watchdog_timeout, worker.transports.copier
+        tasks.create_task(watch_for_wedging({"a step": worker.engine, "a copy": copier}, timeout))
+        for rank in ranks.others:
+            tasks.create_task(rank.watch_for_freezing(timeout))
         tasks.create_task(lifetime.watch_workers(partial(worker.links.roster.update, "launcher")))
         if directory:
             tasks.create_task(directory.watch(partial(worker.links.roster.update, "redis")))
             tasks.create_task(stay_listed(worker, directory, own))
         log.info("ready", **asdict(own), max_model_len=worker.identity.max_model_len)
-        lifetime.report(Started(own.address, own.id, loan=listening.loan))
+        lifetime.report(Started(own.address, own.id, loans=listening.loans))
         await until_stopped(partial(drain, worker, cluster.drain_timeout))
         flush_traces()
         lifetime.exit()
 
 
-async def start_worker(settings: WorkerSettings, add_role: AddRole) -> Listening:
+async def start_worker(
+    settings: WorkerSettings, add_role: AddRole, ranks: Ranks = ALONE
+) -> Listening:
     id, endpoint = f"{settings.name}-{secrets.token_hex(3)}", settings.endpoint
-    loaded = build_engine(settings, id)
+    loaded = build_engine(settings, id, ranks.wiring)
     files = read_text_files(Path(settings.folder), not settings.options.random_weights)
     description = pb.ModelDescription(vocabulary=loaded.limits.vocabulary, **asdict(files))
-    loopback = addresses.is_loopback(endpoint.host)
-    transports = Transports(
-        id, loaded.memory, settings.options.transport, settings.cluster, loopback
-    )
-    identity = _identity(id, settings, loaded)
-    digest = hashlib.sha256(description.SerializeToString(deterministic=True)).digest()
-    nixl = transports.agent.advertised if transports.agent else None
-    identity.MergeFrom(pb.Identity(description_digest=digest, nixl=nixl))
+    loans = [loaded.loan, *[await asyncio.wrap_future(rank.loan) for rank in ranks.others]]
+    shards = [rank.shard for rank in ranks.others]
+    transports = ShardedTransports(own_transports(id, loaded.memory, settings), shards)
+    identity = await transports.describe()
+    identity.MergeFrom(_identity(settings, loaded, description))
     guides = Guides(files, loaded.limits.vocabulary)
     worker = Worker(identity, settings, loaded.engine, loaded.memory, transports, guides)
 
@@ -96,24 +99,21 @@ async def start_worker(settings: WorkerSettings, add_role: AddRole) -> Listening
     port = listen(server, addresses.join(endpoint.host, endpoint.port), settings.cluster.tls)
     await server.start()
     address = addresses.advertised(endpoint, port, settings.cluster.redis)
-    return Listening(worker, server, Registration(id, address), loaded.loan)
+    return Listening(worker, server, Registration(id, address), loans)
 
 
-def _identity(id: str, settings: WorkerSettings, loaded: LoadedEngine) -> pb.Identity:
-    kernels, memory = loaded.kernels, loaded.memory
+def _identity(
+    settings: WorkerSettings, loaded: LoadedEngine, description: pb.ModelDescription
+) -> pb.Identity:
+    serialized = description.SerializeToString(deterministic=True)
     return pb.Identity(
-        id=id,
         role=settings.role,
-        pid=os.getpid(),
         model_names=settings.model_names,
         cache_identity=loaded.cache_identity,
+        description_digest=hashlib.sha256(serialized).digest(),
         max_model_len=loaded.limits.context,
         max_num_seqs=loaded.limits.sequences,
-        device=str(kernels.device),
-        kernels=kernels.description,
-        page_size=kernels.page_size,
-        page_bytes=kernels.page_bytes,
-        pages_total=len(memory.pages),
-        pages_file=memory.file,
-        gpu_pages=pb.GpuHandle(**asdict(memory.handle)) if memory.handle else None,
+        kernels=loaded.kernels.description,
+        page_size=loaded.kernels.page_size,
+        pages_total=len(loaded.memory.pages),
     )

@@ -10,7 +10,6 @@ from typing import Any
 import grpc
 
 from tasuki.scheduling.scheduler import Scheduler
-from tasuki.transfer.streamed import stream_pages
 from tasuki.wire.convert import request_from_wire
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.wire.v1.worker_pb2_grpc import WorkerServicer
@@ -53,10 +52,10 @@ class WorkerService(WorkerServicer):
         await hold_pages(self._worker, "export", context, begin)
 
     async def ReadPages(self, request: pb.PageNumbers, context: Any) -> AsyncIterator[pb.PageBytes]:
-        memory = self._worker.memory
-        if max(request.pages, default=0) >= len(memory.pages):
+        own, pages, rank = self._worker.identity, request.pages, request.rank
+        if max(pages, default=0) >= own.pages_total or rank > len(own.other_ranks):
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "there is no such page")
-        async for piece in stream_pages(memory, request.pages, self._worker.transports.copier):
+        async for piece in self._worker.transports.read(pages, rank):
             yield piece
 
 

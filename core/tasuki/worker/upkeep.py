@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
@@ -42,27 +43,23 @@ async def stay_listed(worker: Worker, directory: Directory, own: Registration) -
         await directory.withdraw(own)
 
 
-async def watch_for_wedging(worker: Worker) -> NoReturn:
+async def watch_for_wedging(watched: Mapping[str, Engine | Copier], patience: float) -> NoReturn:
     """Ends the process if a step or a copy overruns, since keepalive cannot see that.
 
     If it is this loop that is stuck, faulthandler's own thread does the same, in twice the time.
     It cannot tell that from being suspended for as long.
     """
-    timeout, tick = worker.options.watchdog_timeout, min(worker.options.watchdog_timeout / 4, 1)
-    watched: dict[str, Engine | Copier] = {
-        "a step": worker.engine,
-        "a copy": worker.transports.copier,
-    }
+    tick = min(patience / 4, 1)
     stuck: dict[str, tuple[float | None, int]] = {}
     while True:
-        faulthandler.dump_traceback_later(2 * timeout, exit=True)
+        faulthandler.dump_traceback_later(2 * patience, exit=True)
         await asyncio.sleep(tick)
         for what, part in watched.items():
             # Ticks are counted, and not seconds, so that time spent suspended is no overrun.
             since, (before, ticks) = part.busy_since, stuck.get(what, (None, 0))
             stuck[what] = since, ticks + 1 if since and since == before else 0
-            if stuck[what][1] * tick >= timeout:
-                log.error("wedged", why=f"{what} has taken over {timeout:g} s")
+            if stuck[what][1] * tick >= patience:
+                log.error("wedged", why=f"{what} has taken over {patience:g} s")
                 faulthandler.dump_traceback()
                 os._exit(1)
 

@@ -16,7 +16,7 @@ from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, Ready, Sco
 from tasuki.scheduling.scheduler import Scheduler
 from tasuki.scheduling.sequence import Guide
 from tasuki.settings import WorkerSettings
-from tasuki.transfer.choice import Transports
+from tasuki.transfer.sharded import ShardedTransports
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.fetching import Handoff
 from tasuki.worker.guiding import Guides
@@ -40,7 +40,7 @@ class Worker:
         settings: WorkerSettings,
         engine: Engine,
         memory: PageMemory,
-        transports: Transports,
+        transports: ShardedTransports,
         guides: Guides,
     ) -> None:
         self.identity = identity

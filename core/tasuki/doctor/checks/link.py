@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -21,7 +21,6 @@ from tasuki.kernels.pages import PageMemory
 from tasuki.settings import ClusterOptions
 from tasuki.transfer.choice import Transports
 from tasuki.transfer.interface import Transport, Unusable
-from tasuki.transfer.streamed import stream_pages
 from tasuki.wire.channels import CALL_FAILURES, describe_failure, internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 
@@ -30,7 +29,6 @@ ROUNDS = 3  # the median leaves out the first, which also pays to connect
 
 @dataclass(frozen=True)
 class End:
-    id: str
     memory: PageMemory
     cluster: ClusterOptions
     transports: Transports
@@ -47,7 +45,7 @@ async def offer(pool: Pool) -> AsyncIterator[Offer | NoLink]:
                 port = listen(server, "127.0.0.1:0", pool.tls)
             await server.start()
             with end.transports.being_read():
-                yield Offer(f"127.0.0.1:{port}", _identity(end).SerializeToString())
+                yield Offer(f"127.0.0.1:{port}", end.transports.identity.SerializeToString())
             await server.stop(None)
     except Unusable as error:
         yield NoLink(str(error))
@@ -96,7 +94,7 @@ def _end(pool: Pool) -> Iterator[End]:
     id, cluster = f"doctor-{secrets.token_hex(4)}", ClusterOptions(None, pool.secret, pool.tls)
     memory = PageMemory.allocate(pool.pages, pool.page_bytes, open_device(pool.device), id)
     try:
-        yield End(id, memory, cluster, _transports(id, memory, pool, cluster))
+        yield End(memory, cluster, _transports(id, memory, pool, cluster))
     finally:
         if memory.file is not None:
             os.close(memory.file)
@@ -121,22 +119,11 @@ def _settle(memory: PageMemory) -> None:
         torch.cuda.synchronize(memory.pages.device)
 
 
-def _identity(end: End) -> pb.Identity:
-    memory, agent = end.memory, end.transports.agent
-    return pb.Identity(
-        id=end.id,
-        pid=os.getpid(),
-        pages_file=memory.file,
-        gpu_pages=pb.GpuHandle(**asdict(memory.handle)) if memory.handle else None,
-        nixl=agent.advertised if agent else None,
-    )
-
-
 def _page_server(end: End) -> grpc.aio.Server:
     """Of a worker's methods, a transport calls only this one."""
 
     async def read_pages(request: pb.PageNumbers, _: Any) -> AsyncIterator[pb.PageBytes]:
-        async for piece in stream_pages(end.memory, request.pages, end.transports.copier):
+        async for piece in end.transports.read(request.pages):
             yield piece
 
     handler: Any = grpc.unary_stream_rpc_method_handler(

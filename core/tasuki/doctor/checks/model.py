@@ -7,6 +7,7 @@ from tasuki.doctor.messages import ModelFound, Setup
 from tasuki.launcher.preflight import check_context, prepare_draft
 from tasuki.model.files import fetch_model
 from tasuki.model.inventory import parameters
+from tasuki.model.sharding import check_shardable
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
 from tasuki.settings import EngineOptions
@@ -19,6 +20,8 @@ def examine(setup: Setup) -> ModelFound:
         spec = read_spec(folder)
     with remedied("Lower --max-model-len, or leave it out."):
         check_context(setup.engine, spec)
+    with remedied("Choose a --tensor-parallel that divides them."):
+        check_shardable(spec, setup.engine.tensor_parallel)
     with remedied("Give a draft of the same family, or leave out --speculate."):
         engine = prepare_draft(setup.engine, folder, weights=False)
     findings = [Finding("model", Verdict.OK, _describe(spec))]

@@ -76,12 +76,14 @@ class Identity(_message.Message):
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     PAGES_TOTAL_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
+    OTHER_RANKS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every start of the process."""
     role: _builtins.str
     pid: _builtins.int
     cache_identity: _builtins.bytes
-    """Covers the weights and the page format."""
+    """Covers the weights, the page format and the number of ranks."""
     pages_file: _builtins.int
     """The descriptor, in that process, of the file that holds its pages. Unset if they are not in
     the host's memory.
@@ -90,11 +92,13 @@ class Identity(_message.Message):
     device: _builtins.str
     page_size: _builtins.int
     page_bytes: _builtins.int
+    """Over all its ranks."""
     kernels: _builtins.str
     description_digest: _builtins.bytes
     """Of its ModelDescription. A model's workers must all have the same."""
     max_num_seqs: _builtins.int
     pages_total: _builtins.int
+    rank: _builtins.int
     @_builtins.property
     def gpu_pages(self) -> Global___GpuHandle:
         """Set if its pages are in GPU memory that another process can open."""
@@ -105,6 +109,12 @@ class Identity(_message.Message):
 
     @_builtins.property
     def nixl(self) -> Global___NixlMemory: ...
+    @_builtins.property
+    def other_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Identity]:
+        """With tensor parallelism, a worker is its own rank 0. Each of the others has only an id, a rank,
+        a pid, a device and the ways to its shard of the pages.
+        """
+
     def __init__(
         self,
         *,
@@ -124,10 +134,12 @@ class Identity(_message.Message):
         max_num_seqs: _builtins.int = ...,
         pages_total: _builtins.int = ...,
         nixl: Global___NixlMemory | None = ...,
+        other_ranks: _abc.Iterable[Global___Identity] | None = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "gpu_pages", b"gpu_pages", "nixl", b"nixl", "pages_file", b"pages_file"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "description_digest", b"description_digest", "device", b"device", "gpu_pages", b"gpu_pages", "id", b"id", "kernels", b"kernels", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_names", b"model_names", "nixl", b"nixl", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pages_total", b"pages_total", "pid", b"pid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file", "cache_identity", b"cache_identity", "description_digest", b"description_digest", "device", b"device", "gpu_pages", b"gpu_pages", "id", b"id", "kernels", b"kernels", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model_names", b"model_names", "nixl", b"nixl", "other_ranks", b"other_ranks", "page_bytes", b"page_bytes", "page_size", b"page_size", "pages_file", b"pages_file", "pages_total", b"pages_total", "pid", b"pid", "rank", b"rank", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pages_file: _TypeAlias = _typing.Literal["pages_file"]  # noqa: Y015
     _WhichOneofArgType__pages_file: _TypeAlias = _typing.Literal["_pages_file", b"_pages_file"]  # noqa: Y015
@@ -791,16 +803,20 @@ class PageNumbers(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PAGES_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    """Whose shard of them."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         pages: _abc.Iterable[_builtins.int] | None = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -825,6 +841,142 @@ class PageBytes(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PageBytes: _TypeAlias = PageBytes  # noqa: Y015
+
+@_typing.final
+class RankOrder(_message.Message):
+    """From a worker to one of its other ranks, on a socket of their own. Each gets one RankReply, when
+    it has ended, in any order.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    DESCRIBE_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    BEING_READ_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    close: _builtins.int
+    """A link, by the number of the order that opened it."""
+    read: _builtins.int
+    """A page, for a peer that pulls by grpc."""
+    being_read: _builtins.bool
+    """One more peer may be reading its pages, or one fewer."""
+    @_builtins.property
+    def describe(self) -> Global___Nothing: ...
+    @_builtins.property
+    def open(self) -> Global___RankLink: ...
+    @_builtins.property
+    def pull(self) -> Global___RankPull: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        describe: Global___Nothing | None = ...,
+        open: Global___RankLink | None = ...,
+        pull: Global___RankPull | None = ...,
+        close: _builtins.int = ...,
+        read: _builtins.int = ...,
+        being_read: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["being_read", b"being_read", "close", b"close", "describe", b"describe", "open", b"open", "order", b"order", "pull", b"pull", "read", b"read"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["being_read", b"being_read", "close", b"close", "describe", b"describe", "number", b"number", "open", b"open", "order", b"order", "pull", b"pull", "read", b"read"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["describe", "open", "pull", "close", "read", "being_read"]  # noqa: Y015
+    _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
+
+Global___RankOrder: _TypeAlias = RankOrder  # noqa: Y015
+
+@_typing.final
+class RankLink(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """The other worker's, and that worker's same rank."""
+    @_builtins.property
+    def peer(self) -> Global___Identity: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        peer: Global___Identity | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peer", b"peer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "peer", b"peer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankLink: _TypeAlias = RankLink  # noqa: Y015
+
+@_typing.final
+class RankPull(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINK_FIELD_NUMBER: _builtins.int
+    THEIRS_FIELD_NUMBER: _builtins.int
+    OURS_FIELD_NUMBER: _builtins.int
+    link: _builtins.int
+    @_builtins.property
+    def theirs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def ours(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        link: _builtins.int = ...,
+        theirs: _abc.Iterable[_builtins.int] | None = ...,
+        ours: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["link", b"link", "ours", b"ours", "theirs", b"theirs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankPull: _TypeAlias = RankPull  # noqa: Y015
+
+@_typing.final
+class RankReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    failure: _builtins.str
+    @_builtins.property
+    def identity(self) -> Global___Identity: ...
+    @_builtins.property
+    def link(self) -> Global___LinkStatus: ...
+    @_builtins.property
+    def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageBytes]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        failure: _builtins.str | None = ...,
+        identity: Global___Identity | None = ...,
+        link: Global___LinkStatus | None = ...,
+        pieces: _abc.Iterable[Global___PageBytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failure", b"_failure", "failure", b"failure", "identity", b"identity", "link", b"link"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failure", b"_failure", "failure", b"failure", "identity", b"identity", "link", b"link", "number", b"number", "pieces", b"pieces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__failure: _TypeAlias = _typing.Literal["failure"]  # noqa: Y015
+    _WhichOneofArgType__failure: _TypeAlias = _typing.Literal["_failure", b"_failure"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__failure) -> _WhichOneofReturnType__failure | None: ...
+
+Global___RankReply: _TypeAlias = RankReply  # noqa: Y015
 
 @_typing.final
 class DecodeCommands(_message.Message):
