@@ -2,13 +2,13 @@
 
 import asyncio
 import ipaddress
-import shutil
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import fields
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,15 +17,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tasuki.engine.lockstep import decode_step, encode_step
 from tasuki.kernels.interface import Batch
-from tasuki.settings import TransportChoice
+from tasuki.settings import KernelChoice, TransportChoice
 from tasuki.transfer.choice import Chosen
 from tasuki.transfer.interface import Unusable
 from tasuki.transfer.remote import Frames, RemoteShard, ShardServer
 from tasuki.transfer.sharded import ShardedTransports
 from tasuki.wire.v1 import worker_pb2 as pb
-from tests.support.checkpoints import write_numbered_tokenizer
+from tests.support.checkpoints import FAMILIES, write_family, write_numbered_tokenizer
 from tests.support.cluster import Cluster, patched
-from tests.support.engines import until
+from tests.support.engines import cluster, until
 from tests.support.oracle import random_tokens
 from tests.support.server import Server, refusal, wait_for
 
@@ -36,10 +36,20 @@ DIGITS = "1234567890" * 40
 
 
 @pytest.fixture(scope="module")
-def folder(tiny, tmp_path_factory):
-    copy = shutil.copytree(tiny("llama-biased"), tmp_path_factory.mktemp("numbered") / "model")
-    write_numbered_tokenizer(copy, 301)
-    return copy
+def folder(tmp_path_factory):
+    """Its three KV heads divide unevenly, so the ranks' pages differ in size."""
+    kind, dtype, changes = FAMILIES["llama-biased"]
+    with mock.patch.dict(FAMILIES, uneven=(kind, dtype, changes | {"num_key_value_heads": 3})):
+        written = write_family(tmp_path_factory.mktemp("uneven"), "uneven")
+    write_numbered_tokenizer(written, 301)
+    return written
+
+
+async def on_one_rank(folder, kernels):
+    """The answer for each length, and the size of a page."""
+    async with cluster(folder, combined=True, kernels=KernelChoice(kernels)) as running:
+        answers = {n: (await running.generate(random_tokens(n), COUNT))[0] for n in LENGTHS}
+        return answers, running.decode.identity.page_bytes
 
 
 def tokens_of(answer):
@@ -66,6 +76,7 @@ def samples(server, name):
 )
 def test_two_ranks_give_one_ranks_text_through_a_handoff(folder, oracle, transport, kernels):
     """The reference's steps overlap, so there the tokens are carried from rank 0's device."""
+    expected, page_bytes = asyncio.run(on_one_rank(folder, kernels))
 
     def check(length):
         prompt = random_tokens(length)
@@ -73,28 +84,21 @@ def test_two_ranks_give_one_ranks_text_through_a_handoff(folder, oracle, transpo
             answer = server.complete(prompt, max_tokens=COUNT, ignore_eos=True)
             assert answer["timings"]["transport"] == transport
             assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
-            assert len(tokens_of(answer)) == COUNT
+            assert tokens_of(answer) == expected[length]
             oracle(folder).assert_greedy(prompt, tokens_of(answer))
 
     with Server(folder, *TWO, *SMALL, "--transport", transport, "--kernels", kernels) as server:
         with ThreadPoolExecutor(len(LENGTHS)) as clients:
             list(clients.map(check, LENGTHS))
         decode, every = server.worker("decode"), [x for w in server.workers() for x in processes(w)]
-        ((link,), (moved,)) = (
-            decode["links"],
-            [
-                each.value
-                for each in samples(server, "tasuki_transfer_bytes_total")
-                if each.labels["role"] == "decode"
-            ],
-        )
-        assert not link["failures"] and moved == link["pages_pulled"] * decode["page_bytes"]
-        shown = {
-            x.labels["pid"]
-            for x in samples(server, "process_resident_memory_bytes")
-            if "pid" in x.labels
-        }
-        assert shown == {str(each.pid) for each in every} and len(shown) == 4
+        # The rank that has two of the three heads sets the number of pages.
+        assert decode["page_bytes"] == page_bytes
+        assert decode["pages_total"] == (4 << 20) // (page_bytes * 2 // 3)
+        (link,) = decode["links"]
+        moved = {x.labels["role"]: x.value for x in samples(server, "tasuki_transfer_bytes_total")}
+        assert not link["failures"] and moved["decode"] == link["pages_pulled"] * page_bytes
+        shown = {x.labels.get("pid") for x in samples(server, "process_resident_memory_bytes")}
+        assert shown - {None} == {str(each.pid) for each in every} and len(every) == 4
         assert all(f"pid {each.pid} on cpu" in server.summary for each in every)
         for connection in (x for each in every for x in each.net_connections()):
             address = ipaddress.ip_address(connection.laddr.ip)
@@ -103,11 +107,11 @@ def test_two_ranks_give_one_ranks_text_through_a_handoff(folder, oracle, transpo
 
 
 def test_a_stream_outlives_a_frozen_rank_and_a_killed_one_with_no_gap_or_repeat(scripted_folder):
-    with Cluster() as cluster:
+    with Cluster() as services:
         options = scripted_folder, *TWO, "--watchdog-timeout", 8, "--speculate", "off"
         slow = patched("time.sleep(0.004)")
-        started = [cluster.worker("decode", *options, program=slow) for _ in range(3)]
-        (gateway := cluster.gateway()).sees(*started)
+        started = [services.worker("decode", *options, program=slow) for _ in range(3)]
+        (gateway := services.gateway()).sees(*started)
         workers = {worker.id: worker for worker in started}
         stream = gateway.openai.completions.create(
             model="", prompt="0", max_tokens=len(DIGITS), stream=True
@@ -132,7 +136,7 @@ def test_a_stream_outlives_a_frozen_rank_and_a_killed_one_with_no_gap_or_repeat(
         (last,) = workers.values()
         first, second = processes(gateway.worker("decode"))
         before = sum(second.cpu_times()[:2])
-        whole = cluster.worker("decode", scripted_folder)
+        whole = services.worker("decode", scripted_folder)
         time.sleep(4)
         assert sum(second.cpu_times()[:2]) - before < 1
         assert gateway.text("W") == "XYZ"
@@ -145,7 +149,7 @@ def test_a_stream_outlives_a_frozen_rank_and_a_killed_one_with_no_gap_or_repeat(
 
 
 def test_what_cannot_be_divided_is_refused_in_one_line(folder):
-    assert "--tensor-parallel" in refusal(folder, "--tensor-parallel", 7)
+    assert "cannot divide this model's 6 heads" in refusal(folder, "--tensor-parallel", 7)
     alone = {"command": ["decode", "--redis", "redis://127.0.0.1:1"]}
     assert "needs GPUs 99 to 100" in refusal(folder, *TWO, "--device", "cuda:99", **alone)
     # Every rank finds this, at about the same time.
