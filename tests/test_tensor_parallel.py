@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import fields
 from unittest import mock
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -32,7 +33,7 @@ from tests.support.server import Server, refusal, wait_for
 SMALL = "--kv-cache-size", "4MiB", "--max-num-batched-tokens", 48, "--split", "always"
 TWO = "--tensor-parallel", 2
 LENGTHS, COUNT = (1, 16, 49, 200), 20
-DIGITS = "1234567890" * 40
+DIGITS = "1234567890" * 20
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +155,13 @@ def test_what_cannot_be_divided_is_refused_in_one_line(folder):
     assert "needs GPUs 99 to 100" in refusal(folder, *TWO, "--device", "cuda:99", **alone)
     # Every rank finds this, at about the same time.
     assert "too little memory" in refusal(folder, *TWO, "--kv-cache-size", "1KiB", **alone)
+
+
+async def test_a_shard_that_a_worker_does_not_have_cannot_be_read(folder):
+    async with cluster(folder, combined=True) as running:
+        worker, metadata = running.connection.worker, running.connection.metadata
+        call = worker.ReadPages(pb.PageNumbers(pages=[0], rank=1), metadata=metadata)
+        assert await call.code() == grpc.StatusCode.OUT_OF_RANGE
 
 
 def test_a_batch_crosses_whatever_the_shapes_of_its_fields():
