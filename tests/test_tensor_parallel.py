@@ -78,6 +78,8 @@ def samples(server, name):
 def test_two_ranks_give_one_ranks_text_through_a_handoff(folder, oracle, transport, kernels):
     """The reference's steps overlap, so there the tokens are carried from rank 0's device."""
     expected, page_bytes = asyncio.run(on_one_rank(folder, kernels))
+    for length, answer in expected.items():
+        oracle(folder).assert_greedy(random_tokens(length), answer)
 
     def check(length):
         prompt = random_tokens(length)
@@ -86,7 +88,6 @@ def test_two_ranks_give_one_ranks_text_through_a_handoff(folder, oracle, transpo
             assert answer["timings"]["transport"] == transport
             assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
             assert tokens_of(answer) == expected[length]
-            oracle(folder).assert_greedy(prompt, tokens_of(answer))
 
     with Server(folder, *TWO, *SMALL, "--transport", transport, "--kernels", kernels) as server:
         with ThreadPoolExecutor(len(LENGTHS)) as clients:
