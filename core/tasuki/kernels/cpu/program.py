@@ -127,14 +127,14 @@ def cacheable(function: Any, variant: str = "", **names: Any) -> Any:
     numba checks only the file that a function is in, and not those of the functions it calls.
     """
     copy = FunctionType(function.__code__, function.__globals__ | names)
-    digest = hashlib.sha256(_sources() + variant.encode()).hexdigest()
+    digest = hashlib.sha256(source_digest("kernels") + variant.encode()).hexdigest()
     copy.__qualname__ = f"{function.__name__}_{digest[:16]}"
     return copy
 
 
 @functools.cache
-def _sources() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+def source_digest(package: str) -> bytes:
+    files = sorted((Path(__file__).parents[2] / package).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 

@@ -1,6 +1,7 @@
 """Packed weights in memory that the workers of a machine share: the first to arrive packs them."""
 
 import fcntl
+import hashlib
 import math
 import mmap
 import os
@@ -11,6 +12,7 @@ import torch
 
 from tasuki import host
 from tasuki.kernels.cpu.packing import Packing
+from tasuki.kernels.cpu.program import source_digest
 from tasuki.kernels.cpu.tile import PANEL
 from tasuki.kernels.interface import Linear, StoredMatrix
 
@@ -27,7 +29,9 @@ def map_weights(
 ) -> dict[str, Linear]:
     """The file holds the matrices in order, and then a byte that is set once they are all there."""
     *offsets, end = accumulate(starmap(packed_bytes, matrices.values()), initial=0)
-    file = host.shared_file(f"weights-{identity.hex()[:32]}-{PANEL}-{end}")
+    # Another release may be running here, which packs the same checkpoint in another way.
+    label = hashlib.sha256(identity + source_digest("kernels") + source_digest("model")).hexdigest()
+    file = host.shared_file(f"weights-{label[:32]}-{PANEL}-{end}")
     fcntl.flock(file, fcntl.LOCK_EX)
     try:
         os.ftruncate(file, end + 1)
