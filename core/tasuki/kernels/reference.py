@@ -149,7 +149,7 @@ def _delta_step(x: Tensor, rule: DeltaRule, shape: DeltaShape, cells: Tensor) ->
 
     def convolved(new: Tensor, taps: Tensor, history: Tensor) -> Tensor:
         def by_head(rows: Tensor) -> Tensor:
-            own = rows.unflatten(1, (-1, history.shape[1] // HISTORY)).transpose(0, 1)
+            own: Tensor = rows.unflatten(1, (-1, history.shape[1] // HISTORY)).transpose(0, 1)
             return own.repeat_interleave(heads // len(own), 0)
 
         window = torch.cat((history.unflatten(1, (HISTORY, -1)), by_head(new[None])), dim=1)
