@@ -63,7 +63,7 @@ def simulated_hits(requests: list[Request], caches: int, pages: int) -> int:
         cache = pools[number % caches]
         sequence = Sequence("", request, 0, [cache.root("")])
         sequence.tokens.extend(random.choices(range(4096), k=request.max_tokens - 1))
-        cache.reserve(sequence, spare=0)
+        cache.reserve(sequence)
         hits += min(sequence.computed, (len(request.prompt) - 1) // PAGE * PAGE)
         sequence.advance_to(len(sequence.tokens))
         cache.publish(sequence, 0)

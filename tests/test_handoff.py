@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from tasuki.request import Sampling
+from tasuki.scheduling.cache import PROMPTS_TAIL
 from tasuki.settings import KernelChoice, Role, TransportChoice
 from tasuki.transfer import streamed
 from tasuki.transfer.interface import Copier, Unusable
@@ -48,9 +49,10 @@ def before_each_pull(running, action):
 async def test_greedy_tokens_are_those_of_transformers(tiny, oracle, family, way):
     folder = tiny(family)
     async with cluster(folder, max_num_batched_tokens=CHUNK, **WAYS[way]) as running:
+        tail = PROMPTS_TAIL if family.startswith("qwen3.5") else 1  # a state is kept short of that
         for length in EDGES:
             prompt = random_tokens(length)
-            for cached in (0, (length - 1) // 16 * 16):
+            for cached in (0, max(length - tail, 0) // 16 * 16):
                 tokens, report = await running.generate(prompt, 20)
                 oracle(folder).assert_greedy(prompt, tokens)
                 assert (len(tokens), report.cached_tokens) == (20, cached)

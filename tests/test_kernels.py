@@ -1,12 +1,15 @@
 """The numba kernels, held to the torch reference."""
 
+import itertools
 import os
 import platform
 import random
 import subprocess
 import sys
 import threading
+from functools import partialmethod
 from pathlib import Path
+from unittest import mock
 
 import numba
 import numpy as np
@@ -27,23 +30,46 @@ from tests.support.engines import BareModel, cpu_kernels, rows_batch
 from tests.support.oracle import random_tokens
 
 HALF_CACHE = {"atol": 0.02, "rtol": 0}  # the logits' spread is about 1
+NEAR_TIE = 1e-3  # between two experts' weights, as the 16-bit cache may move them
+
+
+def with_a_tie_turned(model, tokens):
+    """The reference's logits, once for each near tie between experts, with that one reversed."""
+    topk, ties = torch.Tensor.topk, []
+
+    def choose(weights, count, turned, calls):
+        call, (best, experts) = next(calls), topk(weights, count + 1)
+        close = best[:, -1] > (1 - NEAR_TIE) * best[:, -2]
+        ties.extend((call, row) for row in close.nonzero()[:, 0].tolist() if not turned)
+        if turned and turned[0] == call:
+            experts[turned[1], -2] = experts[turned[1], -1]
+        return best[:, :-1], experts[:, :-1]
+
+    for turned in itertools.chain([None], ties):
+        method = partialmethod(choose, turned=turned, calls=itertools.count())
+        with mock.patch.object(torch.Tensor, "topk", method):
+            logits = model.last_logits(tokens)
+        yield logits
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batches_of_any_shape_match_the_reference(tiny, family):
-    def logits(model):
-        results = []
-        for rows in (*range(1, 15), 25):
-            sequences = [
-                model.sequence(random_tokens(1 + row * 7 % 40, rows)) for row in range(rows)
-            ]
-            results.append(model.run(*(s.plan_to(s.length) for s in sequences)))
-        for length in (15, 16, 17, 127, 128, 129, 255, 256, 257, 300):
-            results.append(model.last_logits(random_tokens(length), chunk=100)[None])
-        return torch.cat(results)
+    batches = [
+        [random_tokens(1 + row * 7 % 40, rows) for row in range(rows)]
+        for rows in (*range(1, 15), 25)
+    ]
+    long = [random_tokens(length) for length in (15, 16, 17, 127, 128, 129, 255, 256, 257, 300)]
 
-    ours, reference = (logits(BareModel(tiny(family), kind)) for kind in ("cpu", "reference"))
-    torch.testing.assert_close(ours, reference, **HALF_CACHE)
+    def logits(model):
+        for batch in batches:
+            yield from model.run(*(model.sequence(each).plan_to(len(each)) for each in batch))
+        yield from (model.last_logits(each, chunk=100) for each in long)
+
+    cpu, reference = (BareModel(tiny(family), kind) for kind in ("cpu", "reference"))
+    prompts = itertools.chain(*batches, long)
+    for prompt, ours, theirs in zip(prompts, logits(cpu), logits(reference), strict=True):
+        rivals = itertools.chain([theirs], with_a_tie_turned(reference, prompt))
+        assert any(torch.allclose(ours, each, **HALF_CACHE) for each in rivals)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, narrow is the default")

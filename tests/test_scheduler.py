@@ -1,12 +1,13 @@
 """The scheduler's decisions, one at a time."""
 
+import random
 from collections import Counter
 
 import pytest
 
-from tasuki.request import Request
+from tasuki.request import PromptReport, Request
 from tasuki.scheduling.cache import KvCache
-from tasuki.scheduling.events import Abandoned, Failed, Fetch, Token
+from tasuki.scheduling.events import Abandoned, Failed, Fetch, FirstToken, Token
 from tasuki.scheduling.groups import Groups
 from tasuki.scheduling.names import cache_identity, page_names, root_name
 from tasuki.scheduling.pace import Pace
@@ -24,7 +25,7 @@ STEP_S, TOKEN_S = 0.02, 0.001
 class Rig:
     """A scheduler whose steps take exactly as long as it expects."""
 
-    def __init__(self, pages=1000, sequences=64):
+    def __init__(self, pages=1000, sequences=64, **groups):
         limits = Limits(
             min(4000, pages * 16),
             vocabulary=10_000,
@@ -33,7 +34,9 @@ class Rig:
             smallest_chunk=16,
         )
         self.scheduler = Scheduler(
-            KvCache(pages, Groups(16), b""), limits, Pace(STEP_S, TOKEN_S, 1e99)
+            KvCache(pages, Groups(16, horizon=100, **groups), b""),
+            limits,
+            Pace(STEP_S, TOKEN_S, 1e99),
         )
         self.now, self.events = 0, []
 
@@ -263,3 +266,40 @@ def test_when_a_leader_ends_before_its_pages_come_one_other_takes_its_place():
     rig.scheduler.cancel("a")
     assert rig.step() == {"b": 100} and rig.scheduler.load().pages_in_use == 16
     assert rig.finish()[-1] == {"c": 10, "d": 10}
+
+
+@pytest.mark.parametrize("groups", [{"state_pages": 2}, {"windows": (0, 33)}])
+def test_after_a_handoff_one_choice_computes_what_the_others_cannot_resume_from(groups):
+    rig, request = Rig(**groups), Request("", tuple(range(256)), 2)
+    rig.scheduler.add("a", request, 0, lambda _: Source("peer", 256))
+    for id in "bcd":
+        rig.scheduler.add(id, request, 0, leader="a")
+    rig.step()
+    (fetch,) = rig.events
+    rig.scheduler.receive_first_token(fetch, FirstToken(7, PromptReport()), "")
+    rig.scheduler.confirm_fetch(fetch, len(fetch.pages), 1)
+    rig.scheduler.end_fetch(fetch)
+    assert sum(map(Counter, rig.finish()), Counter()) == {"a": 1, "b": 257, "c": 17, "d": 17}
+
+
+@pytest.mark.parametrize(("groups", "found"), [({}, 0), ({}, 3), ({"state_pages": 2}, 0)])
+def test_a_prompt_goes_to_prefill_when_its_owner_has_less_than_was_thought(groups, found):
+    rig = Rig(**groups)
+    prefill, owner = (Link(None, None, pb.LinkStatus(peer=x), 1e-5, 0.002) for x in ("p", "o"))
+    options = Options("us", prefill, Owned(Prefix("o", 496), owner), always_split=False)
+    rig.add("a", range(500), source=options.choose)
+    rig.step()
+    (pull,) = rig.events
+    rig.scheduler.confirm_fetch(pull, found, 1)
+    rig.scheduler.end_fetch(pull)
+    assert not rig.step()
+    assert (pull.peer, rig.events[-1].peer, rig.events[-1].first_page) == ("o", "p", found)
+
+
+def test_no_prompt_is_admitted_into_the_room_that_anothers_windows_will_need():
+    rig, rng = Rig(pages=400, windows=(0, 512, 512)), random.Random(0)
+    for number in range(60):
+        rig.add(str(number), [number] * rng.choice([100, 100, 100, 2000]), max_tokens=3)
+        rig.step()
+    rig.finish()
+    assert (len(rig.events), rig.scheduler.load().preemptions) == (180, 0)

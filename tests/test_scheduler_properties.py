@@ -150,7 +150,7 @@ class Call:
 
     def __init__(self, world, fetch, taker, holder):
         self.world, self.fetch, self.taker, self.holder = world, fetch, taker, holder
-        self.hold = f"{fetch.id}/hold"
+        self.hold = f"hold-{next(world.numbers)}"
         self.replies, self.copies, self.unfilled = [], [], list(fetch.pages)
         self.opened = self.released = self.named_all = self.given_up = self.ended = False
 
@@ -219,6 +219,7 @@ class World:
         self.rng, self.seen, self.now = random.Random(seed), seen, 0
         self.prefill, self.decode = Node(self.rng, groups), Node(self.rng, groups)
         self.calls, self.requests, self.answers, self.open = {}, {}, {}, set()
+        self.numbers = itertools.count()
         self.histories = [self.rng.choices(range(VOCABULARY), k=40) for _ in range(2)]
 
     def sourcing(self, peer, length, computes):
@@ -228,7 +229,8 @@ class World:
             if computes and self.rng.random() < 0.7:
                 return Source(peer, length)
             end = self.rng.randrange(length) // PAGE * PAGE
-            return Source(peer, end) if end > outlook.cached else None
+            otherwise = self.rng.choice([None, choose])
+            return Source(peer, end, None, otherwise) if end > outlook.cached else None
 
         return choose
 
@@ -240,11 +242,12 @@ class World:
             id, prompt, rng.choice([1, 2, 9, 60]), stop_tokens={EOS}, tenant=rng.choice("aaab")
         )
         request = replace(request, batch=rng.random() < 0.3, prefill_keeps=rng.random() < 0.5)
-        self.requests[id], self.answers[id] = request, []
-        self.open.add(id)
-        self.decode.scheduler.add(
-            id, request, self.now, self.sourcing("prefill", len(prompt), True)
-        )
+        sourcing = self.sourcing("prefill", len(prompt), True)
+        for number in range(rng.choice([1, 1, 1, 1, 3])):
+            own = str(len(self.requests))
+            self.requests[own], self.answers[own] = request, []
+            self.open.add(own)
+            self.decode.scheduler.add(own, request, self.now, sourcing, leader=id * bool(number))
 
     def disturb(self):
         rng, calls = self.rng, list(self.calls.values())
@@ -276,9 +279,9 @@ class World:
                 node.fetches.append(event)
                 call = Call(self, event, node, peer)
                 self.calls[call.hold] = call
-            case Abandoned(id):
-                if call := self.calls.get(f"{id}/hold"):
-                    call.given_up = True
+            case Abandoned(fetch):
+                for call in self.calls.values():
+                    call.given_up |= call.fetch is fetch
             case Ready(id) | Failed(id):
                 if id in self.calls:
                     self.calls[id].replies.append(event)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tasuki.engine.drafting import Drafter
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.groups import Groups
@@ -21,7 +22,7 @@ from tasuki.scheduling.sequence import Sequence
 from tasuki.scheduling.steps import Limits
 from tasuki.settings import KernelChoice
 from tests.support.checkpoints import SMOL
-from tests.support.engines import GREEDY, cluster
+from tests.support.engines import GREEDY, BareModel, cluster
 from tests.support.oracle import random_tokens
 from tests.support.server import Server, refusal
 
@@ -177,6 +178,31 @@ async def test_a_draft_that_is_the_model_is_always_right_through_hits_and_preemp
             await asyncio.gather(*(running.generate(x, 120, sampling) for x, sampling in prompts))
         load = running.decode.engine.load
     assert load.preemptions and load.right_guesses == load.guesses > 500
+
+
+async def test_guesses_at_a_recurrent_state_leave_the_cache_alone(tiny, free_guesses, monkeypatch):
+    folder, prompts = tiny("qwen3.5"), [random_tokens(90, seed) for seed in range(5)]
+    size = 80 * BareModel(folder).pages.shape[1]
+    async with cluster(folder, combined=True, kv_cache_size=size) as running:
+        for prompt in prompts:
+            await running.generate(prompt, 1)
+        monkeypatch.setattr(Lookup, "chances", lambda *_: itertools.repeat(1))
+        monkeypatch.setattr(Lookup, "guess", lambda _, counts: {s: [1] * counts[s] for s in counts})
+        await running.generate([1], 30)
+        assert running.decode.engine.load.guesses
+        assert [(await running.generate(x, 1))[1].cached_tokens for x in prompts] == [80] * 5
+
+
+async def test_a_draft_reads_a_long_prompt_only_for_an_answer_that_may_repay_it(
+    tiny, free_guesses, monkeypatch
+):
+    launches, run = [], Drafter._run
+    monkeypatch.setattr(Drafter, "_run", lambda *given: launches.append(run(*given)))
+    async with cluster(tiny("llama"), speculate=str(tiny("llama"))) as running:
+        await running.generate(random_tokens(400), 20)
+        assert not launches
+        await running.generate(random_tokens(400), 100)
+        assert running.decode.engine.load.right_guesses > 50
 
 
 def test_the_real_model_quotes_in_few_steps_and_word_for_word_as_without(smol):

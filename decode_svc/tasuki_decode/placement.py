@@ -1,6 +1,6 @@
 """Where a prompt's pages come from: computed here, pulled from their owner, or from prefill."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tasuki.scheduling.sources import Outlook, Prefix, Source
 from tasuki.worker.links import Link
@@ -22,7 +22,10 @@ class Options:
         prefix = owned.prefix if owned else Prefix(self.own_id, outlook.cached)
         if self.prefill and (self.always_split or _prefers(self.prefill, outlook, prefix.tokens)):
             return Source(self.prefill.status.peer, outlook.length, prefix)
-        return owned.pull_if_quicker(outlook) if owned else None
+        if not owned:
+            return None
+        # The directory may be out of date, and knows nothing of windows and states.
+        return Source(prefix.worker, prefix.tokens, otherwise=replace(self, owned=None).choose)
 
 
 def _prefers(prefill: Link, outlook: Outlook, known: int) -> bool:

@@ -102,7 +102,8 @@ def _build(blueprint: Blueprint, boot_id: str, group: Group | None) -> LoadedEng
     guessing = None
     if guesser and steps.guesses:
         active, sparse = active_parameters(model.spec)
-        guessing = Guessing(guesser, steps.guesses, limits.context, cache, pace, sparse / active)
+        rows = min(steps.guesses, cache.groups.most_guesses(plan.pages))
+        guessing = Guessing(guesser, rows, limits.context, cache, pace, sparse / active)
     engine = Engine(Scheduler(cache, limits, pace, guessing), runner)
     loan = devices.lend_weights(blueprint.settings, kernels, model.identity)
     return LoadedEngine(engine, kernels, memory, limits, identity, loan)
@@ -139,7 +140,7 @@ def _warm_up(runner: Runner, spec: ModelSpec, cache: KvCache, limits: Limits) ->
         # Tokens differ, so that they take different experts.
         prompt = tuple(number % spec.vocab_size for number in range(tokens))
         sequence = Sequence("", Request("", prompt, 1), 0, [b""])
-        cache.reserve(sequence, spare=0)
+        cache.reserve(sequence)
         cache.grow(sequence, tokens)
         began = time.monotonic()
         runner.launch((sequence.plan_to(tokens),)).sampled.read()

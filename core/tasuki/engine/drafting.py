@@ -18,6 +18,8 @@ from tasuki.scheduling.sequence import Chunk, Sequence
 HOPE, DRIFT = 0.85, 0.01
 LEARNING_RATE, WORKERS_LEARNING_RATE = 0.1, 0.01
 ROWS_FOR_EACH_STREAM = 2  # its last guess, if that was right, and the token after it
+# An answer is expected to go on for as long again, or for the usual length if that is more.
+USUAL_ANSWER, CATCHING_UP_SHARE = 64, 0.25
 
 
 @dataclass
@@ -47,13 +49,12 @@ class Drafter:
 
     def chances(self, sequence: Sequence) -> Iterator[float]:
         shadow = self._shadows.get(sequence)
-        if (
-            not shadow or shadow.own.tables[0] is not sequence.tables[0]
-        ):  # it is new, or was preempted
+        # It is new, or was preempted.
+        if not shadow or shadow.own.tables[0] is not sequence.tables[0]:
             shadow = self._shadows[sequence] = self._begin(sequence)
         self._correct(shadow, sequence)
         shadow.chance += DRIFT * (HOPE - shadow.chance)
-        return repeat(shadow.chance)
+        return repeat(shadow.chance) if self._worth_reading(shadow.own, sequence) else iter(())
 
     def guess(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         """One that is far behind has none until it has caught up."""
@@ -77,6 +78,12 @@ class Drafter:
         for sequence, shadow in shadows.items():
             self._name_pages(shadow.own, sequence)
         return {s: list(shadow.own.tokens[shadow.known :]) for s, shadow in shadows.items()}
+
+    def _worth_reading(self, own: Sequence, sequence: Sequence) -> bool:
+        """Catching up slows each step that it takes, which only a long answer repays."""
+        steps = (own.length - own.planned) // self._limits.catching_up
+        left = sequence.request.max_tokens - sequence.written
+        return steps <= CATCHING_UP_SHARE * min(left, max(sequence.written, USUAL_ANSWER))
 
     def _begin(self, sequence: Sequence) -> Shadow:
         """What it has lately cached for others counts, as it does for the model."""

@@ -30,6 +30,7 @@ class Engine:
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         self._running: Step | None = None
         self.last_ended = 0.0
+        self.busy_s = 0.0
         self.load = scheduler.load()  # a snapshot, which any thread may read
         self.busy_since: float | None = None  # for the watchdog
 
@@ -44,7 +45,11 @@ class Engine:
         patience: float | None = 0
         while self._obey(patience):
             self.busy_since = time.monotonic()
-            patience = 0 if self.step(outbox) else self._runner.rest()
+            if self.step(outbox):
+                self.busy_s += time.monotonic() - self.busy_since
+                patience = 0
+            else:
+                patience = self._runner.rest()
             self.busy_since = None
 
     def step(self, outbox: Outbox) -> bool:

@@ -1,6 +1,6 @@
 """A sequence's pages: finding them, reserving them, naming them and giving them back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tasuki.scheduling.groups import NO_PAGE, Groups
 from tasuki.scheduling.names import root_name
@@ -32,11 +32,11 @@ class KvCache:
         groups, end = self.groups, len(sequence.tokens) + 1
         return sum(groups.most_to_add(x, start, end) for x in groups.windows) + groups.state_pages
 
-    def reserve(self, sequence: Sequence, spare: int) -> bool:
-        """If so many more would still be free for each of `spare` others. Windows `grow` later."""
+    def reserve(self, sequence: Sequence, others: Iterable[Sequence] = ()) -> bool:
+        """If that leaves the others room to go on. Windows `grow` later."""
         start, shared = self._resumable(sequence, sequence.reusable)
         self._adopt(sequence, start)
-        if self.wanted(sequence, start) + spare * len(self.groups.windows) > self.pool.free:
+        if self.wanted(sequence, start) + sum(map(self._owed, others)) > self.pool.free:
             self.release(sequence)
             return False
         if not self.groups.windows[0]:
@@ -136,6 +136,16 @@ class KvCache:
         self.pool.release([*sequence.state, *sequence.borrowed])
         sequence.tables, sequence.state, sequence.borrowed = [], (), ()
         sequence.computed = sequence.planned = 0
+
+    def _owed(self, sequence: Sequence) -> int:
+        """A page to spare in each group, or all that a window has yet to take for a prompt."""
+        groups, end, owed = self.groups, len(sequence.tokens) + 1, 0
+        for window, table in zip(groups.windows, sequence.tables, strict=True):
+            first = max(groups.first_seen(window, sequence.computed), sequence.found)
+            owed += max(
+                groups.most_to_add(window, first * self.page_size, end) + first - len(table), 1
+            )
+        return owed
 
     def _resumable(self, sequence: Sequence, most: int) -> tuple[int, int]:
         """The last position at which every group has what it needs, and the last for the first."""

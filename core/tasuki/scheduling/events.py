@@ -74,7 +74,7 @@ class Fetch:
 class Abandoned:
     """A fetch is no longer wanted."""
 
-    id: str
+    fetch: Fetch
 
 
 Event: TypeAlias = Token | Scored | Failed | Ready | Fetch | Abandoned

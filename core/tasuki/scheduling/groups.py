@@ -1,9 +1,11 @@
 """What a model's layers keep of a sequence. Each group of layers has pages of its own."""
 
+import sys
 from dataclasses import dataclass
 
 NO_PAGE = -1  # in a table, where the window has passed
 LEAST_BETWEEN_SNAPSHOTS = 256
+GUESSES_SHARE = 1 / 8  # of the pool
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Groups:
         """At any one time, while computing these positions with two steps in flight."""
         every = self.pages_for(end) - start // self.page_size
         return min(every, self.pages_for(window + 2 * self.horizon) + 1) if window else every
+
+    def most_guesses(self, pool: int) -> int:
+        """In one step. Each takes a whole state, at the cost of what is cached."""
+        return int(GUESSES_SHARE * pool / self.state_pages) if self.state_pages else sys.maxsize
 
     def most_pages(self, tokens: int) -> int:
         """That a sequence of this length may need, with those that it resumes from."""

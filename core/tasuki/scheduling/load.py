@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class Totals:
     preemptions: int = 0
     steps: int = 0
-    busy_s: float = 0.0
     computed_tokens: int = 0
     guesses: int = 0
     right_guesses: int = 0

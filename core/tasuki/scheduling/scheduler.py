@@ -15,7 +15,6 @@ keeps its pages until every step that it is in has been applied, even if it has 
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 from tasuki.request import Request, Score
 from tasuki.scheduling.cache import KvCache
@@ -29,6 +28,7 @@ from tasuki.scheduling.events import (
     Scored,
     Token,
 )
+from tasuki.scheduling.following import follows, lead_if_far_behind
 from tasuki.scheduling.guessing import Guessing
 from tasuki.scheduling.load import Load, Totals
 from tasuki.scheduling.pace import Pace
@@ -122,7 +122,7 @@ class Scheduler:
                     place.remove(sequence)
                     break
             if sequence.fetch:
-                self._events.append(Abandoned(id))
+                self._events.append(Abandoned(sequence.fetch))
             if not sequence.in_flight:
                 self.cache.release(sequence)
 
@@ -191,7 +191,11 @@ class Scheduler:
         self.cache.publish(sequence, start)
         sequence.fetch = None
         self._fetching.remove(sequence)
-        self._running.append(sequence)
+        if sequence.sourcing and not whole:
+            self._requeue(sequence)
+        else:
+            sequence.sourcing = None
+            self._running.append(sequence)
 
     def doubt_fetch(self, fetch: Fetch) -> None:
         """Its request goes on in fresh pages, since a copy may still be writing to these."""
@@ -199,7 +203,7 @@ class Scheduler:
             sequence.fetch = sequence.peer_report = None
             self._fetching.remove(sequence)
             self._requeue(sequence)
-            self._events.append(Abandoned(fetch.id))
+            self._events.append(Abandoned(fetch))
 
     def end_fetch(self, fetch: Fetch) -> None:
         """No copy will write its pages again. Unless it was confirmed, they do not count."""
@@ -213,7 +217,6 @@ class Scheduler:
         else:
             self.pace.record(spans, seconds, self._limits.smallest_chunk)
         totals.steps += 1
-        totals.busy_s += seconds
         totals.computed_tokens += sum(end - start for start, end in spans)
         totals.guesses += len(guessed)
 
@@ -255,20 +258,6 @@ class Scheduler:
     def _is_live(self, sequence: Sequence) -> bool:
         return self._sequences.get(sequence.id) is sequence
 
-    def _follows(self, sequence: Sequence) -> bool:
-        """A leader that has ended with no pages here leaves its place to the first who asks."""
-        while (leader := sequence.leader) and leader.furthest < len(leader.request.prompt):
-            if self._is_live(leader):
-                return leader is not sequence
-            sequence.leader = leader.heir = leader.heir or sequence
-            if leader.heir is sequence and leader.fetch and leader.written:
-                sequence.sourcing = partial(self._cached_by, leader.fetch.peer)
-        return False
-
-    def _cached_by(self, peer: str, outlook: Outlook) -> Source | None:
-        end = (outlook.length - 1) // self.cache.page_size * self.cache.page_size
-        return Source(peer, end) if end > outlook.cached else None
-
     def _wanting(self) -> list[Sequence]:
         context = self._limits.context
         return [s for s in self._running if not s.at_limit(s.length, context)]
@@ -303,7 +292,8 @@ class Scheduler:
 
     def _admit(self, now: float) -> bool:
         """Strictly in turn, so that small requests cannot starve a large one of pages."""
-        while free := [each for each in self._waiting if not self._follows(each)]:
+        size = self.cache.page_size
+        while free := [s for s in self._waiting if not follows(s, self._is_live, size)]:
             sequence = self._turns.next_to_admit(free, self._running + self._fetching)
             if self._too_much_to_fetch(sequence):
                 break
@@ -328,9 +318,8 @@ class Scheduler:
         return fetching + wanted > FETCHING_SHARE * self.cache.pool.total
 
     def _reserve(self, sequence: Sequence) -> bool:
-        # A page to spare for each of the others, or admitting this one would soon preempt one.
-        active = len(self._running) + len(self._fetching)
-        return active < self._limits.sequences and self.cache.reserve(sequence, spare=active)
+        others = self._running + self._fetching
+        return len(others) < self._limits.sequences and self.cache.reserve(sequence, others)
 
     def _begin(self, sequence: Sequence, now: float) -> None:
         sourcing, sequence.sourcing = sequence.sourcing, None
@@ -338,6 +327,7 @@ class Scheduler:
             sequence.start(now)
             self._start_fetch(sequence, source)
         else:
+            lead_if_far_behind(sequence, self.cache.page_size)
             self.cache.grow(sequence, sequence.length)
             self._running.append(sequence)
 
@@ -362,6 +352,7 @@ class Scheduler:
         pages = self.cache.parcel(sequence, first_page, source.end)
         self.cache.pool.retain(pages)
         sequence.fetch = Fetch(sequence.id, sequence.request, source, first_page, pages)
+        sequence.sourcing = source.otherwise
         self._fetching.append(sequence)
         self._events.append(sequence.fetch)
 

@@ -22,6 +22,7 @@ class Source:
     peer: str
     end: int
     prefix: Prefix | None = None  # if it is to compute them: where it might find some
+    otherwise: "Sourcing | None" = None  # if it is only to export them, and has too few
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """A worker's metrics. They are read from counts that it keeps anyway, so a step pays nothing."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
 from prometheus_client import PROCESS_COLLECTOR, ProcessCollector
@@ -13,7 +11,7 @@ from tasuki.monitoring.exposition import reading, render
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.worker import Worker
 
-ENGINE_WAIT_S = 1.0
+ENGINE_WAIT_S = 1.0  # a stuck engine is when metrics are most needed
 
 
 async def collect(worker: Worker, process: str) -> str:
@@ -23,22 +21,19 @@ async def collect(worker: Worker, process: str) -> str:
 
 
 async def _engine(worker: Worker) -> list[Metric]:
-    load = worker.engine.load
+    backlog_s, load = await worker.backlog_s(ENGINE_WAIT_S), worker.engine.load
     values = {
         "running_requests": ("Requests that have pages.", load.running),
         "waiting_requests": ("Requests that do not have pages yet.", load.waiting),
+        "queue_seconds": ("Interactive prompts that are still to be computed.", backlog_s),
         "kv_usage_ratio": ("The share of pages in use.", load.pages_in_use / load.pages_total),
         "steps_total": ("Steps that the engine has run.", load.steps),
-        "step_seconds_total": ("The time that they took.", load.busy_s),
+        "step_seconds_total": ("The time that they took.", worker.engine.busy_s),
         "computed_tokens_total": ("Tokens that they computed.", load.computed_tokens),
         "guesses_total": ("Of those, tokens that were guessed.", load.guesses),
         "right_guesses_total": ("Guesses that were kept.", load.right_guesses),
         "preemptions_total": ("Times that a request gave up its pages.", load.preemptions),
     }
-    with suppress(TimeoutError):  # a stuck engine is when the others are most needed
-        async with asyncio.timeout(ENGINE_WAIT_S):
-            backlog_s = await worker.ask(lambda it: it.backlog_s(batch=False))
-        values["queue_seconds"] = "Interactive prompts that are still to be computed.", backlog_s
     pages = {
         ("in_use",): load.pages_in_use,
         ("cached",): load.pages_cached,

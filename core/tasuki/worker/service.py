@@ -42,7 +42,8 @@ class WorkerService(WorkerServicer):
     async def GetStatus(self, request: pb.Nothing, context: Any) -> pb.WorkerStatus:
         engine, links = self._worker.engine, self._worker.links.statuses.values()
         since = round(time.monotonic() - engine.last_ended, 3) if engine.last_ended else None
-        return pb.WorkerStatus(**asdict(engine.load), links=links, last_step_s=since)
+        load = asdict(engine.load)
+        return pb.WorkerStatus(**load, busy_s=engine.busy_s, links=links, last_step_s=since)
 
     async def Export(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
         def begin(hold: str, opening: pb.OpenHandoff) -> Begin:

@@ -52,10 +52,10 @@ class Worker:
         self.draining = False
         self.open_requests: Counter[Opener] = Counter()
         self._listeners: dict[str, Callable[[News], None]] = {}
-        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._fetches: dict[Fetch, asyncio.Task[None]] = {}
         self._guides = guides
         self._compiling: set[asyncio.Task[None]] = set()
-        self._idle_since = 0.0
+        self._idle_since = self._backlog_s = 0.0
         self._stirred = asyncio.Event()
 
     @property
@@ -109,6 +109,16 @@ class Worker:
         self.engine.submit(lambda scheduler: answer.set_result(question(scheduler)))
         return await asyncio.wrap_future(answer)
 
+    async def backlog_s(self, patience_s: float) -> float:
+        """Of interactive prompts. If a step outlasts that patience, it is the answer before."""
+
+        def measure(scheduler: Scheduler) -> None:
+            self._backlog_s = scheduler.backlog_s(batch=False)
+
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.ask(measure), patience_s)
+        return self._backlog_s
+
     async def _start_guided(self, id: str, grammar: str, begin: Begin) -> None:
         try:
             guide = await self._guides.make(grammar)
@@ -121,12 +131,12 @@ class Worker:
     def _dispatch(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Fetch):
-                task = self._fetches[event.id] = asyncio.create_task(self._fetch(event))
+                task = self._fetches[event] = asyncio.create_task(self._fetch(event))
                 # A callback, because a task that is cancelled before it starts runs no code.
                 task.add_done_callback(partial(self._end_fetch, event))
             elif isinstance(event, Abandoned):
-                if event.id in self._fetches:
-                    self._fetches[event.id].cancel()
+                if event.fetch in self._fetches:
+                    self._fetches[event.fetch].cancel()
             elif listener := self._listeners.get(event.id):
                 listener(event)
 
@@ -135,5 +145,5 @@ class Worker:
             await Handoff(fetch, link, self.identity.page_size, self.engine.submit).run()
 
     def _end_fetch(self, fetch: Fetch, _: asyncio.Task[None]) -> None:
-        del self._fetches[fetch.id]
+        del self._fetches[fetch]
         self.engine.submit(lambda scheduler: scheduler.end_fetch(fetch))
