@@ -1,6 +1,7 @@
 """The `nixl` transport: one-sided reads, by RDMA where there is a fabric and by TCP otherwise."""
 
 import asyncio
+import atexit
 import importlib
 import os
 import threading
@@ -57,7 +58,10 @@ class Agent:
         self._readers = 0  # peers that may be reading our pages now
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
         self._reads: list[tuple[Any, Future[Any]]] = []
-        threading.Thread(target=self._serve, name="nixl", daemon=True).start()
+        self._serving = True
+        self._thread = threading.Thread(target=self._serve, name="nixl", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
 
     def submit(self, work: Callable[[], Any], *, transfer: bool = False) -> Future[Any]:
         """For a `transfer`, `work` gives its handle, and the future ends only when it does."""
@@ -84,8 +88,13 @@ class Agent:
         finally:
             self._readers -= 1
 
+    def _stop(self) -> None:
+        """A thread that is inside NIXL as the interpreter ends would abort the process."""
+        self._serving = False
+        self._thread.join(PROOF_DEADLINE_S)
+
     def _serve(self) -> None:
-        while True:
+        while self._serving:
             with suppress(Empty):
                 pause = BUSY_POLL_S if self._reads or self._readers else IDLE_POLL_S
                 self._start(*self._jobs.get(timeout=pause))
