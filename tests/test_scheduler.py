@@ -237,7 +237,7 @@ def test_pages_that_a_peer_keeps_too_are_evicted_first():
     rig.cached([1] * 65)
     rig.scheduler.add("hold", Request("hold", (2,) * 65, 1), 0, hold_from=0)
     rig.finish()
-    rig.scheduler.handed_over("hold")
+    rig.scheduler.holds.handed_over("hold")
     rig.scheduler.cancel("hold")
     rig.cached([3] * 81)
     assert rig.cached([1] * 65) == 64
@@ -276,9 +276,9 @@ def test_after_a_handoff_one_choice_computes_what_the_others_cannot_resume_from(
         rig.scheduler.add(id, request, 0, leader="a")
     rig.step()
     (fetch,) = rig.events
-    rig.scheduler.receive_first_token(fetch, FirstToken(7, PromptReport()), "")
-    rig.scheduler.confirm_fetch(fetch, len(fetch.pages), 1)
-    rig.scheduler.end_fetch(fetch)
+    rig.scheduler.fetches.receive_first_token(fetch, FirstToken(7, PromptReport()), "")
+    rig.scheduler.fetches.confirm(fetch, len(fetch.pages), 1)
+    rig.scheduler.fetches.end(fetch)
     assert sum(map(Counter, rig.finish()), Counter()) == {"a": 1, "b": 257, "c": 17, "d": 17}
 
 
@@ -290,8 +290,8 @@ def test_a_prompt_goes_to_prefill_when_its_owner_has_less_than_was_thought(group
     rig.add("a", range(500), source=options.choose)
     rig.step()
     (pull,) = rig.events
-    rig.scheduler.confirm_fetch(pull, found, 1)
-    rig.scheduler.end_fetch(pull)
+    rig.scheduler.fetches.confirm(pull, found, 1)
+    rig.scheduler.fetches.end(pull)
     assert not rig.step()
     assert (pull.peer, rig.events[-1].peer, rig.events[-1].first_page) == ("o", "p", found)
 

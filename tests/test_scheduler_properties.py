@@ -129,7 +129,7 @@ class Node:
         pool = self.cache.pool
         in_flight = (chunk.sequence for chunk in self.running)
         held = Counter(page for fetch in self.fetches for page in fetch.pages)
-        for sequence in {*self.scheduler._sequences.values(), *in_flight}:
+        for sequence in {*self.scheduler._places.sequences.values(), *in_flight}:
             held.update(page for table in sequence.tables for page in table if page != NO_PAGE)
             held.update(sequence.state + sequence.borrowed)
         for chunk in self.running:
@@ -178,21 +178,23 @@ class Call:
             sourcing = self.world.sourcing("decode", len(request.prompt), computes=False)
             scheduler.add(self.hold, request, now, sourcing, fetch.first_page)
         else:
-            scheduler.export(self.hold, request, now, fetch.first_page)
+            scheduler.holds.export(self.hold, request, now, fetch.first_page)
 
     def read(self, reply):
         if isinstance(reply, Failed):
             self.given_up = True
             return
         if reply.first_token:
-            self.taker.scheduler.receive_first_token(self.fetch, reply.first_token, "simulated")
+            self.taker.scheduler.fetches.receive_first_token(
+                self.fetch, reply.first_token, "simulated"
+            )
         self.copies += [(theirs, self.unfilled.pop(0)) for theirs in reply.pages]
         self.named_all = reply.last
         assert not (reply.last and self.fetch.computes and self.unfilled)
 
     def copy(self):
         theirs, ours = self.copies.pop(0)
-        wanted = self.taker.scheduler._fetcher(self.fetch) is not None
+        wanted = self.taker.scheduler.fetches._fetcher(self.fetch) is not None
         self.taker.assert_private(ours, references=1 + wanted)
         # Once the hold is gone, the peer's page may have anything in it.
         self.taker.memory[ours] = (
@@ -208,9 +210,9 @@ class Call:
         self.taker.fetches.remove(self.fetch)
         if transfer_ms:
             pages = len(self.fetch.pages) - len(self.unfilled)
-            self.holder.scheduler.handed_over(self.hold)
-            self.taker.scheduler.confirm_fetch(self.fetch, pages, transfer_ms)
-        self.taker.scheduler.end_fetch(self.fetch)
+            self.holder.scheduler.holds.handed_over(self.hold)
+            self.taker.scheduler.fetches.confirm(self.fetch, pages, transfer_ms)
+        self.taker.scheduler.fetches.end(self.fetch)
         self.world.seen[self.fetch.computes, transfer_ms is not None] += 1
 
 
@@ -257,7 +259,7 @@ class World:
             self.decode.scheduler.cancel(id)
         elif calls and rng.random() < 0.5:
             call = rng.choice(calls)
-            call.taker.scheduler.doubt_fetch(call.fetch)
+            call.taker.scheduler.fetches.doubt(call.fetch)
         elif calls and (call := rng.choice(calls)).opened:
             call.release()
 

@@ -1,15 +1,11 @@
 """Launches plans on a model."""
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from tasuki.engine.batching import make_batch
+from tasuki.engine.steering import Steering
 from tasuki.kernels.interface import Draw, Model, Sampled, Wanted
-from tasuki.model.penalties import History, penalise
-from tasuki.model.steering import FORBIDDING, add_biases
 from tasuki.request import Score
 from tasuki.scheduling.sequence import Chunk, Sequence
 from tasuki.scheduling.steps import Plan
@@ -25,6 +21,7 @@ class Runner:
     def __init__(self, model: Model, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
+        self._steering = Steering(model)
         self._sampled: Sampled | None = None
         self._places: dict[Sequence, int] = {}  # of each sequence's token in `_sampled`
 
@@ -36,8 +33,7 @@ class Runner:
         wanted = _scores_wanted(plan, sampling)
         # Before penalties, biases and grammars: a score is the model's own.
         finish = self._model.score(wanted) if wanted else None
-        self._penalise(logits, sampling, carried)
-        self._steer(logits, sampling, carried)
+        self._steering.steer(logits, sampling, carried, self._sampled)
         draws = [Draw(chunk.sequence.request.sampling, chunk.end) for chunk in sampling]
         self._sampled = self._model.sample(draws)
         self._places = {chunk.sequence: row for row, chunk in enumerate(sampling)}
@@ -46,49 +42,9 @@ class Runner:
     def rest(self) -> float | None:
         return self._model.rest()
 
-    def _penalise(
-        self, logits: Tensor, sampling: list[Chunk], carried: dict[Sequence, int]
-    ) -> None:
-        histories = [
-            History(row, s.request.sampling, _tokens_before(c), s.request.asked, carried.get(s))
-            for row, c in enumerate(sampling)
-            if (s := c.sequence).request.sampling.penalised
-        ]
-        if histories:
-            penalise(logits, histories, self._sampled.tokens if self._sampled else None)
-
-    def _steer(self, logits: Tensor, sampling: list[Chunk], carried: dict[Sequence, int]) -> None:
-        """A grammar waits for the step before, but the device already has this one to work on."""
-        biases: list[tuple[int, int, float]] = []
-        allowed: dict[int, bytes] = {}
-        previous: list[int | None] = []
-        for row, chunk in enumerate(sampling):
-            sequence, request = chunk.sequence, chunk.sequence.request
-            if request.logit_bias:
-                biases += [(row, *each) for each in request.logit_bias]
-            if request.min_tokens and chunk.end - request.asked < request.min_tokens:
-                biases += [(row, token, FORBIDDING) for token in request.stop_tokens]
-            if sequence.guide:
-                if sequence in carried and self._sampled and not previous:
-                    previous = self._sampled.read()
-                latest = previous[carried[sequence]] if sequence in carried else None
-                allowed[row] = sequence.guide.allowed(
-                    sequence.tokens, request.asked, latest, chunk.guessed
-                )
-        if biases:
-            add_biases(logits, biases)
-        if allowed:
-            self._model.keep_only(allowed)
-
 
 def _is_carried(chunk: Chunk) -> bool:
     return chunk.end > len(chunk.sequence.tokens) and not chunk.guessed
-
-
-def _tokens_before(chunk: Chunk) -> "array[int]":
-    """But for one that is carried."""
-    tokens = chunk.sequence.tokens
-    return tokens + array(tokens.typecode, chunk.guessed) if chunk.guessed else tokens
 
 
 def _scores_wanted(plan: Plan, sampling: list[Chunk]) -> list[Wanted]:

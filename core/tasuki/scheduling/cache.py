@@ -1,11 +1,12 @@
 """A sequence's pages: finding them, reserving them, naming them and giving them back."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 
 from tasuki.scheduling.groups import NO_PAGE, Groups
 from tasuki.scheduling.names import root_name
 from tasuki.scheduling.pool import Name, PagePool
-from tasuki.scheduling.sequence import Chunk, Sequence
+from tasuki.scheduling.sequence import Chunk, Sequence, Table
 from tasuki.scheduling.states import States
 
 # A chat's next turn may lack the last few tokens of this one's prompt, which open its reasoning.
@@ -43,10 +44,8 @@ class KvCache:
             self._extend(sequence.tables[0], len(sequence.tokens) + 1)
         sequence.state = self.states.allocate()
         # Others will resume where it does, where it parts from them, and at its prompt's end.
-        prompts_end = (
-            max(sequence.request.asked - PROMPTS_TAIL, 0) // self.page_size * self.page_size
-        )
-        sequence.anchors = {start, shared, prompts_end}
+        near_the_end = max(sequence.request.asked - PROMPTS_TAIL, 0)
+        sequence.anchors = {start, shared, near_the_end - near_the_end % self.page_size}
         sequence.skip_to(start)
         return True
 
@@ -78,7 +77,7 @@ class KvCache:
         """Straight after `reserve`. What it would have resumed from is of no use at `end`."""
         self._pass_windows(sequence, end)
         for window, table in zip(self.groups.windows, sequence.tables, strict=True):
-            table += [NO_PAGE] * (self.groups.first_seen(window, end) - len(table))
+            table.extend([NO_PAGE] * (self.groups.first_seen(window, end) - len(table)))
             self._extend(table, end)
         self.pool.release(sequence.borrowed)
         sequence.borrowed = ()
@@ -92,7 +91,7 @@ class KvCache:
             pages += table[max(first_page, groups.first_seen(window, end)) : groups.pages_for(end)]
         return *pages, *(sequence.borrowed or sequence.state)
 
-    def final_pages(self, sequence: Sequence, first_page: int) -> list[int]:
+    def final_pages(self, sequence: Sequence, first_page: int) -> Table:
         """The start of its parcel: the pages that it has finished, and will keep."""
         full = 0 if self.groups.windows[0] else sequence.computed // self.page_size
         return sequence.tables[0][first_page:full]
@@ -101,7 +100,7 @@ class KvCache:
         """Swap in pages that others have computed since it reserved its own."""
         first, table = sequence.computed // self.page_size, sequence.tables[0]
         wanted = range(first, sequence.reusable // self.page_size * self.groups.plain)
-        if found := list(self._find(sequence, 0, wanted)):
+        if found := array("i", self._find(sequence, 0, wanted)):
             replaced = slice(first, first + len(found))
             self.pool.retain(found)
             self.pool.release(table[replaced])
@@ -142,9 +141,8 @@ class KvCache:
         groups, end, owed = self.groups, len(sequence.tokens) + 1, 0
         for window, table in zip(groups.windows, sequence.tables, strict=True):
             first = max(groups.first_seen(window, sequence.computed), sequence.found)
-            owed += max(
-                groups.most_to_add(window, first * self.page_size, end) + first - len(table), 1
-            )
+            most = groups.most_to_add(window, first * self.page_size, end)
+            owed += max(first + most - len(table), 1)
         return owed
 
     def _resumable(self, sequence: Sequence, most: int) -> tuple[int, int]:
@@ -169,15 +167,14 @@ class KvCache:
         sequence.found, sequence.tables = position // self.page_size, []
         for group, window in enumerate(self.groups.windows):
             first = self.groups.first_seen(window, position)
-            self.pool.retain(
-                found := list(self._find(sequence, group, range(first, sequence.found)))
-            )
-            sequence.tables.append([NO_PAGE] * first + found)
+            found = list(self._find(sequence, group, range(first, sequence.found)))
+            self.pool.retain(found)
+            sequence.tables.append(array("i", [NO_PAGE] * first + found))
         sequence.borrowed = self.states.find(sequence, position) or ()
         self.pool.retain(sequence.borrowed)
 
-    def _extend(self, table: list[int], length: int) -> None:
-        table += self.pool.allocate(self.groups.pages_for(length) - len(table))
+    def _extend(self, table: Table, length: int) -> None:
+        table.extend(self.pool.allocate(self.groups.pages_for(length) - len(table)))
 
     def _pass_windows(self, sequence: Sequence, position: int) -> None:
         """They stay cached, but go first unless they are needed to resume at an anchor."""
@@ -201,5 +198,5 @@ class KvCache:
         return (name, group) if group else name
 
 
-def _held(table: list[int]) -> list[int]:
+def _held(table: Table) -> list[int]:
     return [page for page in table if page != NO_PAGE]

@@ -49,7 +49,7 @@ class Ready:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fetch:
-    """An order to fill `pages` from a peer. It holds its own reference to each, until `end_fetch`.
+    """An order to fill `pages` from a peer. It holds its own reference to each, until it ends.
 
     If the source is for the whole prompt, the peer computes it and samples the first token.
     Otherwise the peer only exports what it has cached.

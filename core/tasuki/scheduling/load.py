@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 @dataclass
 class Totals:
-    preemptions: int = 0
     steps: int = 0
     computed_tokens: int = 0
     guesses: int = 0
@@ -16,6 +15,7 @@ class Totals:
 class Load(Totals):
     running: int
     waiting: int
+    preemptions: int
     pages_in_use: int
     pages_cached: int
     pages_total: int

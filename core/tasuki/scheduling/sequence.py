@@ -13,6 +13,7 @@ from tasuki.scheduling.sources import Sourcing
 # short prompt passes a long one, and only those that arrive before the long one is due can pass.
 PATIENCE = 2
 
+Table: TypeAlias = "array[int]"  # of pages: every step copies it whole
 State: TypeAlias = tuple[int, ...]  # the pages of one recurrent state
 
 
@@ -47,7 +48,7 @@ class Sequence:
     awaited: int = 0  # tokens that those steps are sampling
     scored: int = 0  # positions whose logits have been planned to score the prompt
     furthest: int = 0  # the most that was ever computed, which preemption does not undo
-    tables: list[list[int]] = field(default_factory=list)  # its pages, for each group of layers
+    tables: list[Table] = field(default_factory=list)  # for each group of layers
     state: State = ()  # as it will be after the chunks that are planned
     borrowed: State = ()  # a snapshot that its next chunk is to read instead
     anchors: set[int] = field(default_factory=set)  # positions that are worth resuming from

@@ -60,7 +60,7 @@ class Handoff:
         if self._doubted:
             return
         pages, copying_s = self._pulled, self._copying_s
-        self._submit(lambda it: it.confirm_fetch(self._fetch, pages, copying_s * 1000))
+        self._submit(lambda it: it.fetches.confirm(self._fetch, pages, copying_s * 1000))
         unhidden_s = min(copying_s, time.monotonic() - self._last_named)
         rest_s = time.monotonic() - began - self._peer_s - unhidden_s
         self._link.record(pages * self._page_size, copying_s, rest_s)
@@ -82,7 +82,7 @@ class Handoff:
             self._doubted, fetch = why, self._fetch
             self._link.handoff_failed()
             log.warning("handoff failed", request=fetch.request.id, peer=fetch.peer, why=why)
-            self._submit(lambda scheduler: scheduler.doubt_fetch(fetch))
+            self._submit(lambda scheduler: scheduler.fetches.doubt(fetch))
 
     def _call(self) -> Call:
         connection = self._link.connection
@@ -140,7 +140,9 @@ class Handoff:
 
     def _deliver(self, first: FirstToken) -> None:
         self._peer_s = (first.report.queue_ms + first.report.prefill_ms) / 1000
-        self._submit(lambda it: it.receive_first_token(self._fetch, first, self._transport_name))
+        self._submit(
+            lambda it: it.fetches.receive_first_token(self._fetch, first, self._transport_name)
+        )
 
     async def _pull(self, theirs: Sequence[int], ours: Sequence[int]) -> None:
         expected_s = self._link.token_copy_s * len(ours) * self._page_size

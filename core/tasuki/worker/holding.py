@@ -38,7 +38,7 @@ async def hold_pages(
             if event.last:
                 facts = asdict(event.first_token.report) if event.first_token else {}
                 await _expect(context, "copied")
-                worker.engine.submit(lambda scheduler: scheduler.handed_over(hold))
+                worker.engine.submit(lambda scheduler: scheduler.holds.handed_over(hold))
                 await context.write(pb.HandoffReply(confirmed=True))
                 return
         assert isinstance(event, Failed)

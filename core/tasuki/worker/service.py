@@ -48,7 +48,9 @@ class WorkerService(WorkerServicer):
     async def Export(self, request_iterator: Any, context: HandoffContext) -> None:  # type: ignore[override]
         def begin(hold: str, opening: pb.OpenHandoff) -> Begin:
             request, now = request_from_wire(opening.request), time.monotonic()
-            return lambda scheduler, _: scheduler.export(hold, request, now, opening.first_page)
+            return lambda scheduler, _: scheduler.holds.export(
+                hold, request, now, opening.first_page
+            )
 
         await hold_pages(self._worker, "export", context, begin)
 

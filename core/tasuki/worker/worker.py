@@ -146,4 +146,4 @@ class Worker:
 
     def _end_fetch(self, fetch: Fetch, _: asyncio.Task[None]) -> None:
         del self._fetches[fetch]
-        self.engine.submit(lambda scheduler: scheduler.end_fetch(fetch))
+        self.engine.submit(lambda scheduler: scheduler.fetches.end(fetch))
