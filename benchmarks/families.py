@@ -103,20 +103,22 @@ def bandwidth(memory: torch.Tensor) -> float:
     return memory.nbytes / min(seconds() for _ in range(5))
 
 
-async def measure(url: str, active_bytes: int, rounds: int) -> list[tuple[float, float, float]]:
+async def measure(
+    url: str, active_bytes: int, rounds: int, prompt: int
+) -> list[tuple[float, float, float]]:
     memory, rng, results = torch.ones(1 << 28), Random(0), []
     async with connect(url) as server:
         for _ in range(rounds):
             limit_ms = 1000 * active_bytes / bandwidth(memory)
             await asyncio.sleep(0.3)  # torch's threads spin for a while
-            reply = await stream(server, rng.choices(range(30_000), k=250), 40)
+            reply = await stream(server, rng.choices(range(30_000), k=prompt), 40)
             results.append(
                 (first_token_ms(reply), per_token_ms(reply), limit_ms / per_token_ms(reply))
             )
     return results
 
 
-def main(only: str = "", rounds: int = 5) -> None:
+def main(only: str = "", rounds: int = 5, prompt: int = 250) -> None:
     torch.set_num_threads(host.usable_cores())
     for name in filter(lambda name: only in name, SHAPES):
         with tempfile.TemporaryDirectory() as folder:
@@ -127,7 +129,8 @@ def main(only: str = "", rounds: int = 5) -> None:
                     folder, "--prefill", 0, "--speculate", "off", "--max-model-len", 4096
                 )
             with server:
-                results = asyncio.run(measure(server.url, 2 * active_parameters(spec)[0], rounds))
+                active_bytes = 2 * active_parameters(spec)[0]
+                results = asyncio.run(measure(server.url, active_bytes, rounds, prompt))
         first, each, share = map(median, zip(*results, strict=True))
         print(
             f"{name}: first token {first:,.0f} ms, then {each:.1f} ms, {share:.0%} of the limit. "
