@@ -25,6 +25,7 @@ from tasuki.doctor.probe import Probe
 from tasuki.launcher.placement import Wishes
 from tasuki.settings import (
     ClusterOptions,
+    EightBit,
     EngineOptions,
     KernelChoice,
     Registration,
@@ -153,6 +154,7 @@ def test_the_cache_and_context_are_those_that_serve_then_has(examine, scripted):
         ({}, {"max_model_len": 60_000, "kv_cache_size": 1 << 16}, "memory", "60000 needs"),
         ({}, {"kv_cache_size": 1 << 50}, "memory", "to spare"),
         ({}, {"block_size": 64}, "kernels", "need --block-size 16"),
+        ({}, {"kv_dtype": EightBit.FP8}, "kernels", "use --kv-dtype int8"),
         ({}, {"wishes": Wishes("cpu", prefill=0), "split": Split.ALWAYS}, "workers", "--prefill"),
         ({}, {"wishes": Wishes(decode_devices=(99,))}, "workers", "no GPU 99"),
         ({}, {"wishes": Wishes("cuda:99")}, "cuda:99", "cannot be used"),

@@ -115,6 +115,24 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(tmp_p
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        (["--speculate", "n gram"], "`ngram`, `off` or a draft model"),
+        (["--speculate", "./mismatched"], "another vocabulary"),
+        (["--quantize", "fp8"], "use --quantize int8"),
+        (["--kv-dtype", "fp8"], "use --kv-dtype int8"),
+        (["--quantize", "int8", "--kernels", "reference"], "for the default CPU kernels"),
+    ],
+)
+def test_bad_options_are_refused_before_the_weights_are_downloaded(tiny, tmp_path, options, cause):
+    (tmp_path / "mismatched").symlink_to(tiny("llama"))
+    hub = tmp_path / "hub"
+    environment = os.environ | {"HF_HUB_CACHE": str(hub)}
+    assert cause in refusal(SMOL, *options, env=environment, cwd=tmp_path)
+    assert not list(hub.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
         (["--kv-cache-size", "900TiB"], "too little memory"),
         (["--kv-cache-size", "16KiB", "--max-model-len", "1000"], "too little memory"),
         (["--max-model-len", "70000"], "the model's own limit is 65536"),

@@ -15,7 +15,7 @@ from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
 from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
 from tasuki.launcher.placement import Wishes, place_alone
-from tasuki.launcher.preflight import prepare_draft, prepare_model
+from tasuki.launcher.preflight import prepare_model
 from tasuki.launcher.serve import Deployment, launch, launch_gateways
 from tasuki.settings import (
     ClusterOptions,
@@ -81,7 +81,7 @@ def _worker_command(role: Role) -> Callable[..., None]:
         addresses.bind(post.endpoint.host, post.endpoint.port, "--port").close()
         addresses.bind(post.endpoint.host, cluster.metrics_port or 0, "--metrics-port").close()
         placement = place_alone(post.device, engine.tensor_parallel)
-        folder = prepare_model(model, engine, [placement])
+        folder, engine = prepare_model(model, engine, [(role, placement)])
         settings = WorkerSettings(
             role=role,
             name=role,
@@ -89,7 +89,7 @@ def _worker_command(role: Role) -> Callable[..., None]:
             folder=str(folder),
             host=HostShare(engine.tensor_parallel, host.available_memory()),
             placement=placement,
-            options=prepare_draft(engine, folder) if role is Role.DECODE else engine,
+            options=engine,
             cluster=cluster,
             endpoint=post.endpoint,
         )

@@ -11,9 +11,8 @@ from tasuki.doctor.findings import Failure, Finding, Verdict
 from tasuki.doctor.links import MEASURED, Links
 from tasuki.doctor.messages import Fit, ModelFound, Setup
 from tasuki.doctor.probe import Probe
-from tasuki.settings import HostShare, Placement, Role, WorkerSettings
-
-Places = list[tuple[Role, Placement]]
+from tasuki.launcher.placement import Places
+from tasuki.settings import HostShare, Placement, WorkerSettings
 
 NO_DEVICE = "needs a worker on a usable device"
 

@@ -18,6 +18,7 @@ GPUS_FOR_EACH_PREFILL = 3  # in chat, writing an answer takes more of a GPU than
 MEMORY_WEIGHTS = {Role.DECODE: 5, Role.PREFILL: 1}
 
 Devices = tuple[str, ...]  # of one worker, by rank
+Places = list[tuple[Role, Placement]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Wishes:
     decode_devices: tuple[int, ...] = ()
 
 
-def choose_workers(wishes: Wishes, options: EngineOptions) -> list[tuple[Role, Placement]]:
+def choose_workers(wishes: Wishes, options: EngineOptions) -> Places:
     """For this machine."""
     if options.split is Split.ALWAYS and wishes.prefill == 0:
         raise StartupError("--split always needs a prefill worker, but --prefill is 0")
@@ -60,7 +61,7 @@ def place_alone(device: str, ranks: int) -> Placement:
     return _on(_devices_from(device, ranks, gpus))
 
 
-def place_workers(wishes: Wishes, gpus: int, ranks: int = 1) -> list[tuple[Role, Placement]]:
+def place_workers(wishes: Wishes, gpus: int, ranks: int = 1) -> Places:
     """In the order in which those that share a GPU must start: decode first."""
     named = wishes.prefill_devices + wishes.decode_devices
     if named and wishes.device not in ("auto", "cuda"):

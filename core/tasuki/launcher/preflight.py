@@ -1,6 +1,5 @@
 """Gets a model's files, having checked all that can be checked before its weights are fetched."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,20 +8,34 @@ import structlog
 
 from tasuki import host
 from tasuki.errors import StartupError
+from tasuki.launcher.placement import Places
 from tasuki.model.files import TOKENIZER, fetch_model, read_json
 from tasuki.model.inventory import parameters
 from tasuki.model.memory import host_allowance
 from tasuki.model.sharding import check_shardable
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
-from tasuki.settings import EngineOptions, Placement
+from tasuki.settings import EightBit, EngineOptions, KernelChoice, Role
 
 log = structlog.get_logger()
 
 
-def prepare_model(model: str, options: EngineOptions, workers: Sequence[Placement]) -> Path:
+def prepare_model(
+    model: str, options: EngineOptions, workers: Places
+) -> tuple[Path, EngineOptions]:
+    """Its folder, and the options with any draft's folder."""
+
+    def before_weights(folder: Path) -> None:
+        nonlocal options
+        _check_model(options, workers, folder)
+        if any(role is Role.DECODE for role, _ in workers):
+            options = prepare_draft(options, folder)
+
+    for _, placement in workers:
+        check_eight_bit(options, placement.device)
     log.info("loading", model=model)
-    return fetch_model(model, partial(_check, options, workers), weights=not options.random_weights)
+    folder = fetch_model(model, before_weights, weights=not options.random_weights)
+    return folder, options
 
 
 def prepare_draft(options: EngineOptions, model: Path, weights: bool = True) -> EngineOptions:
@@ -47,6 +60,16 @@ def _check_draft(options: EngineOptions, model: Path, draft: Path) -> None:
         raise StartupError(f"{options.draft} has another vocabulary than the model's")
 
 
+def check_eight_bit(options: EngineOptions, device: str) -> None:
+    """Whether a GPU is new enough for fp8 is left to its worker, since that takes torch."""
+    if device.partition(":")[0] == "cpu" and options.kernels is KernelChoice.AUTO:
+        for option, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
+            if value is EightBit.FP8:
+                raise StartupError(f"{option} fp8 is for GPUs: on a CPU, use {option} int8")
+    elif options.quantize is EightBit.INT8:
+        raise StartupError("--quantize int8 is for the default CPU kernels: on a GPU, use fp8")
+
+
 def check_context(options: EngineOptions, spec: ModelSpec) -> None:
     if (options.max_model_len or 0) > spec.context_length:
         raise StartupError(
@@ -55,11 +78,11 @@ def check_context(options: EngineOptions, spec: ModelSpec) -> None:
         )
 
 
-def _check(options: EngineOptions, workers: Sequence[Placement], folder: Path) -> None:
+def _check_model(options: EngineOptions, workers: Places, folder: Path) -> None:
     spec = read_spec(folder)
     check_context(options, spec)
     check_shardable(spec, options.tensor_parallel)
-    if all(placement.device == "cpu" for placement in workers):
+    if all(placement.device == "cpu" for _, placement in workers):
         least = parameters(spec) * (1 if options.quantize else 2)
         host_allowance(host.available_memory(), least, len(workers) * options.tensor_parallel)
     read_text_files(folder, tokenizer_needed=not options.random_weights)

@@ -13,8 +13,8 @@ from tasuki import addresses, host
 from tasuki.child import until_stopped
 from tasuki.errors import StartupError, first_cause
 from tasuki.launcher.gateways import Front, Ports
-from tasuki.launcher.placement import Wishes, choose_workers
-from tasuki.launcher.preflight import prepare_draft, prepare_model
+from tasuki.launcher.placement import Places, Wishes, choose_workers
+from tasuki.launcher.preflight import prepare_model
 from tasuki.launcher.private_redis import PrivateRedis
 from tasuki.launcher.summary import print_summary
 from tasuki.launcher.supervisor import Supervised
@@ -22,16 +22,12 @@ from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
     HostShare,
-    Placement,
     Registration,
-    Role,
     TransportChoice,
     WorkerSettings,
 )
 
 log = structlog.get_logger()
-
-Workers = list[tuple[Role, Placement]]
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,10 @@ class Deployment:
 
 
 def launch(deployment: Deployment) -> None:
-    options = deployment.engine
-    workers = choose_workers(deployment.wishes, options)
+    workers = choose_workers(deployment.wishes, deployment.engine)
     ports = Ports.open(deployment.front, deployment.cluster)
-    folder = prepare_model(deployment.model, options, [where for _, where in workers])
-    deployment = replace(deployment, engine=prepare_draft(options, folder))
-    asyncio.run(Launcher(deployment, workers, folder, ports).run())
+    folder, engine = prepare_model(deployment.model, deployment.engine, workers)
+    asyncio.run(Launcher(replace(deployment, engine=engine), workers, folder, ports).run())
 
 
 def launch_gateways(ports: Ports, cluster: ClusterOptions) -> None:
@@ -89,9 +83,7 @@ async def _supervise(
 
 
 class Launcher:
-    def __init__(
-        self, deployment: Deployment, workers: Workers, folder: Path, ports: Ports
-    ) -> None:
+    def __init__(self, deployment: Deployment, workers: Places, folder: Path, ports: Ports) -> None:
         self._deployment = deployment
         self._ports = ports
         self._address = addresses.join(deployment.front.host, ports.http.getsockname()[1])
@@ -113,7 +105,7 @@ class Launcher:
         await _supervise(self._ports, self._gateways, self._workers, self._redis, patience)
 
     def _make_workers(
-        self, places: Workers, folder: Path, cluster: ClusterOptions
+        self, places: Places, folder: Path, cluster: ClusterOptions
     ) -> list[Supervised]:
         deployment = self._deployment
         share = HostShare(len(places) * deployment.engine.tensor_parallel, host.available_memory())
@@ -145,11 +137,8 @@ class Launcher:
             child.send([Registration(each.id, each.address) for each in ready])
         gateways = [gateway.started for gateway in self._gateways if gateway.started]
         if len(gateways) == len(self._gateways) and not self._announced:
-            self._announced, options, status = (
-                True,
-                self._deployment.front.options,
-                gateways[0].status,
-            )
+            self._announced = True
+            options, status = self._deployment.front.options, gateways[0].status
             _require_links(status, self._deployment.engine.transport)
             url = f"{'https' if options.tls else 'http'}://{self._address}"
             print_summary(url, self._ports.grpc_address, status, keyed=bool(options.api_keys))
