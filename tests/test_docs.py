@@ -1,8 +1,10 @@
 """The documentation's examples, run as they are written."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,12 @@ def examples(server, page, opening):
     chosen = (block.partition("\n")[2] for block in blocks if block.startswith(opening))
     here = (block.replace("http://127.0.0.1:8000", server.url) for block in chosen)
     return [block.replace("127.0.0.1:50051", server.grpc_address) for block in here]
+
+
+def options_of(*names):
+    commands = map(typer.main.get_command(app).commands.get, names)
+    parameters = [each for command in commands for each in command.params]
+    return {name for each in parameters for name in each.opts if name.startswith("--")}
 
 
 def test_the_curl_example_streams(smol):
@@ -47,7 +55,14 @@ def test_the_python_examples_print_an_answer(smol, capsys, page, count):
 )
 def test_every_option_is_documented(names, pages):
     page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in pages.split())
-    commands = map(typer.main.get_command(app).commands.get, names.split())
-    parameters = [each for command in commands for each in command.params]
-    options = {name for each in parameters for name in each.opts if name.startswith("--")}
-    assert options == set(re.findall(r"`(--[a-z-]+)(?: FILE)?`", page))
+    assert options_of(*names.split()) == set(re.findall(r"`(--[a-z-]+)(?: FILE)?`", page))
+
+
+@pytest.mark.parametrize("command", ["serve", "decode", "bench"])
+def test_help_names_each_option_in_full_and_loads_nothing_heavy(command):
+    program = [sys.executable, "-X", "importtime", "-m", "tasuki", command, "--help"]
+    narrow = os.environ | {"COLUMNS": "80"}
+    shown = subprocess.run(program, capture_output=True, text=True, env=narrow, check=True)
+    assert options_of(command) <= set(shown.stdout.split())
+    heavy = {"torch", "numba", "numpy", "grpc", "aiohttp", "huggingface_hub", "tokenizers"}
+    assert not heavy & set(shown.stderr.split())

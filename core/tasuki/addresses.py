@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import socket
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from tasuki.errors import StartupError
 from tasuki.settings import Endpoint
@@ -14,6 +14,16 @@ WILDCARDS = ("0.0.0.0", "::")
 
 def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_url(url: str, *schemes: str) -> SplitResult | None:
+    """None unless it has one of `schemes`, a host and a usable port, and no user or query."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in schemes and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    return parts if usable and parts.username is None and not parts.query else None
 
 
 def is_loopback(host: str) -> bool:

@@ -11,34 +11,33 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from tasuki.cli.options import DEFAULT_MODEL, panel, with_groups
+from tasuki.cli.groups import option, variables, with_groups
+from tasuki.cli.network_options import checked_key
+from tasuki.cli.worker_options import DEFAULT_MODEL
 from tasuki.errors import StartupError
 from tasuki_loadtest.options import Api, Asking, Load, Method, Objective, Outputs, WorkChoice
 
 # Not TASUKI_, or a server's own key would be sent to whichever others are measured beside it.
-VARIABLES = {"auto_envvar_prefix": "TASUKI_BENCH"}
+VARIABLES = variables("TASUKI_BENCH")
 MOST_REQUESTS = 1_000_000
 USUAL_OUTPUT, USUAL_INPUT = 100, 250
 
 app = typer.Typer()
-_work, _load, _objective, _requests, _output = map(
-    panel, ("Work", "Load", "Objective", "Requests", "Output")
-)
 
 
 def work(
     workload: Annotated[
         list[str] | None,
-        _work("single, long, batch, stall, mixed, chat or all.", show_default="mixed"),
+        option("single, long, batch, stall, mixed, chat or all.", show_default="mixed"),
     ] = None,
-    input_tokens: Annotated[int | None, _work("Prompts of this length.", min=1, max=10**7)] = None,
-    output_tokens: Annotated[int | None, _work("Answers of this length.", min=1)] = None,
-    prompts: Annotated[Path | None, _work("Your own, as JSON Lines.")] = None,
-    trace: Annotated[Path | None, _work("In Mooncake's or Azure's format.")] = None,
-    length_scale: Annotated[float, _work("Multiplies every length.", max=1000)] = 1,
-    speed: Annotated[float, _work("Replays a trace this many times faster.")] = 1,
+    input_tokens: Annotated[int | None, option("Prompts of this length.", min=1, max=10**7)] = None,
+    output_tokens: Annotated[int | None, option("Answers of this length.", min=1)] = None,
+    prompts: Annotated[Path | None, option("Your own prompts, as JSON Lines.")] = None,
+    trace: Annotated[Path | None, option("Traffic in Mooncake's or Azure's format.")] = None,
+    length_scale: Annotated[float, option("Multiplies every length.", max=1000)] = 1,
+    speed: Annotated[float, option("Replays a trace this many times faster.")] = 1,
     tokenizer: Annotated[
-        str | None, _work("A name or a path, or `words` or `bytes`.", show_default="the model's")
+        str | None, option("A name or a path, or `words` or `bytes`.", show_default="the model's")
     ] = None,
 ) -> WorkChoice:
     lengths = None
@@ -49,22 +48,24 @@ def work(
 
 
 def method(
-    rate: Annotated[list[str] | None, _load("Arrivals a second.", metavar="R,...")] = None,
-    concurrency: Annotated[list[str] | None, _load("Requests kept open.", metavar="N,...")] = None,
-    sweep: Annotated[bool, _load("Find the highest rate that 90% meet.", "--sweep")] = False,
-    requests: Annotated[int | None, _load("In each round.", min=1, max=MOST_REQUESTS)] = None,
+    rate: Annotated[list[str] | None, option("Arrivals a second.", metavar="R,...")] = None,
+    concurrency: Annotated[list[str] | None, option("Requests kept open.", metavar="N,...")] = None,
+    sweep: Annotated[bool, option("Find the highest rate that 90% meet.", "--sweep")] = False,
+    requests: Annotated[
+        int | None, option("Requests in each round.", min=1, max=MOST_REQUESTS)
+    ] = None,
     duration: Annotated[
-        float, _load("Seconds of arrivals, if not --requests.")
+        float, option("Seconds of arrivals, if not --requests.")
     ] = Method.duration_s,
-    rounds: Annotated[int | None, _load("Times that each server has its turn.", min=1)] = None,
-    pause: Annotated[float, _load("Seconds between rounds.", min=0, max=3600)] = Method.pause_s,
-    seed: Annotated[int | None, _load("Repeats an earlier run.", show_default="random")] = None,
-    slo_ttft: Annotated[float, _objective("ms to the first token.")] = Objective.ttft_ms,
+    rounds: Annotated[int | None, option("Times that each server has its turn.", min=1)] = None,
+    pause: Annotated[float, option("Seconds between rounds.", min=0, max=3600)] = Method.pause_s,
+    seed: Annotated[int | None, option("Repeats an earlier run.", show_default="random")] = None,
+    slo_ttft: Annotated[float, option("Objective: ms to the first token.")] = Objective.ttft_ms,
     slo_ttft_per_token: Annotated[
-        float, _objective("Further ms for each uncached prompt token.", min=0)
+        float, option("Further ms for each uncached prompt token.", min=0)
     ] = Objective.ttft_ms_per_token,
-    slo_tpot: Annotated[float, _objective("ms a token, on average.")] = Objective.tpot_ms,
-    slo_gap: Annotated[float, _objective("ms of the longest gap.")] = Objective.gap_ms,
+    slo_tpot: Annotated[float, option("Objective: ms a token, on average.")] = Objective.tpot_ms,
+    slo_gap: Annotated[float, option("Objective: ms of the longest gap.")] = Objective.gap_ms,
 ) -> Method:
     loads = [Load(rate=_positive("--rate", each)) for each in _listed(rate)]
     if not all(
@@ -91,10 +92,12 @@ def method(
 
 
 def asking(
-    api: Annotated[Api, _requests("`chat` sends each prompt as a message.")] = Asking.api,
-    timeout: Annotated[float, _requests("Seconds before one counts as failed.")] = Asking.timeout_s,
+    api: Annotated[Api, option("`chat` sends each prompt as a message.")] = Asking.api,
+    timeout: Annotated[
+        float, option("Seconds before a request counts as failed.")
+    ] = Asking.timeout_s,
     extra_body: Annotated[
-        str, _requests("Fields to add. A null removes one.", metavar="JSON")
+        str, option("Fields for every request. A null removes one.", metavar="JSON")
     ] = "{}",
 ) -> Asking:
     try:
@@ -105,8 +108,8 @@ def asking(
 
 
 def outputs(
-    json: Annotated[Path | None, _output("Every figure and request.", dir_okay=False)] = None,
-    html: Annotated[Path | None, _output("A report with charts.", dir_okay=False)] = None,
+    json: Annotated[Path | None, option("Every figure and request.", dir_okay=False)] = None,
+    html: Annotated[Path | None, option("A report with charts.", dir_okay=False)] = None,
 ) -> Outputs:
     for path in filter(None, (json, html)):  # now, and not after an hour's measuring
         if not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -114,8 +117,8 @@ def outputs(
     return Outputs(json, html)
 
 
-@app.command(context_settings=VARIABLES)
-@with_groups(work=work, method=method, asking=asking, outputs=outputs)
+@app.command(**VARIABLES)
+@with_groups(work, method, asking, outputs)
 def bench(
     urls: Annotated[
         list[str], typer.Argument(metavar="[NAME=]URL...", help="http://, https:// or grpc://.")
@@ -124,18 +127,20 @@ def bench(
     method: Method,
     asking: Asking,
     outputs: Outputs,
-    model: Annotated[str | None, _requests("Its name.", show_default="each server's first")] = None,
-    api_key: Annotated[str | None, _requests("Sent to every server.")] = None,
+    model: Annotated[
+        str | None, option("The model's name.", show_default="each server's first")
+    ] = None,
+    api_key: Annotated[str | None, option("Sent to every server.")] = None,
 ) -> None:
-    """Measure OpenAI-compatible servers, or tasuki's gRPC service, side by side."""
+    """Measure servers side by side. They may have OpenAI's API or tasuki's gRPC service."""
     from tasuki_loadtest import bench, session
 
-    asking = replace(asking, model=model, api_key=api_key.strip() if api_key else None)
+    asking = replace(asking, model=model, api_key=checked_key(api_key) if api_key else None)
     session.run(partial(bench.bench, urls, work, asking), method, outputs)
 
 
-@app.command(context_settings=VARIABLES)
-@with_groups(work=work, method=method, asking=asking, outputs=outputs)
+@app.command(**VARIABLES)
+@with_groups(work, method, asking, outputs)
 def plan(
     work: WorkChoice,
     method: Method,
@@ -146,7 +151,7 @@ def plan(
         typer.Argument(metavar="[MODEL] [-- OPTIONS]", help="As `tasuki serve` takes them."),
     ] = None,
 ) -> None:
-    """Try each split of this machine between prefill and decode, and name the best."""
+    """Find this machine's best split between prefill and decode."""
     from tasuki_loadtest import plan, session
 
     serving = list(serving or ())

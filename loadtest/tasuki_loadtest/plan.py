@@ -52,10 +52,22 @@ def splits_for(gpus: int, cores: int, ranks: int = 1) -> list[Split]:
 
 
 def ranks_in(serving: Sequence[str]) -> int:
-    """What `serve` will take for --tensor-parallel. It is left to refuse a bad value."""
-    given = re.findall(r"--tensor-parallel[ =](\S+)", " ".join(serving))
-    value = given[-1] if given else os.environ.get("TASUKI_TENSOR_PARALLEL", "")
+    value = _option(serving, "tensor-parallel")
     return max(int(value), 1) if value.isdecimal() else 1
+
+
+def gpus_in(serving: Sequence[str]) -> int:
+    """Those that `serve` may use. With a device named, all the workers share one worker's."""
+    device = _option(serving, "device")
+    if device in ("", "auto", "cuda"):
+        return count_gpus()
+    return ranks_in(serving) if device.startswith("cuda") else 0
+
+
+def _option(serving: Sequence[str], name: str) -> str:
+    """What `serve` will take for it, or nothing. It is left to refuse a bad value."""
+    given: list[str] = re.findall(rf"--{name}[ =](\S+)", " ".join(serving))
+    return given[-1] if given else os.environ.get(f"TASUKI_{name.upper().replace('-', '_')}", "")
 
 
 async def plan(
@@ -63,11 +75,9 @@ async def plan(
 ) -> None:
     """`serving` is the model, and any further arguments for `tasuki serve`."""
     workloads = choose_workloads(work)
-    on_cpu = re.search("--device[ =]cpu", " ".join(serving))
     tokenizer = work.tokenizer or ("bytes" if "--random-weights" in serving else serving[0])
     maker, tried, refusals = None, [], []
-    gpus = 0 if on_cpu else count_gpus()
-    for split in splits_for(gpus, host.usable_cores(), ranks_in(serving)):
+    for split in splits_for(gpus_in(serving), host.usable_cores(), ranks_in(serving)):
         try:
             async with _served(serving, split, progress) as url, connect(url, asking) as target:
                 if not maker:
@@ -134,16 +144,8 @@ async def _served(serving: Sequence[str], split: Split, progress: Progress) -> A
     private = "--host", "127.0.0.1", "--port", "0", "--grpc-port", "0"
     with tempfile.TemporaryFile("w+") as log:
         server = await asyncio.create_subprocess_exec(
-            *(
-                sys.executable,
-                "-P",
-                "-m",
-                "tasuki",
-                "serve",
-                *serving,
-                *private,
-                *str(split).split(),
-            ),
+            *(sys.executable, "-P", "-m", "tasuki", "serve"),
+            *(*serving, *private, *str(split).split()),
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
             env={name: x for name, x in os.environ.items() if not name.startswith(NOT_INHERITED)},
@@ -155,7 +157,7 @@ async def _served(serving: Sequence[str], split: Split, progress: Progress) -> A
                 summary = (await server.stdout.readuntil(b"\ncurl ")).decode()
             except asyncio.IncompleteReadError:
                 log.seek(0)
-                said = (line.strip("│╭╮╰╯─ \n") for line in log if not line.startswith("{"))
+                said = (line.strip() for line in log if not line.startswith("{"))
                 raise Unfit(" ".join(filter(None, said)).removeprefix("tasuki: ")) from None
             finally:
                 progress.remove_task(bar)

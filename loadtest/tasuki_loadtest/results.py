@@ -48,6 +48,12 @@ class Results:
 
     def warnings(self) -> list[str]:
         warnings = list(self.notes)
+        for workload in self.workloads if self.method.sweep else ():
+            warnings += [
+                f"{server}, {workload}: no rate failed, so its highest is only the last one tried"
+                for server, trials in self.by_server(workload).items()
+                if all(trial.passed for trial in trials)
+            ]
         for trial in self.trials:
             failures = [f"{count} failed: {why}" for why, count in trial.failures.most_common(3)]
             where = f"{trial.server}, {trial.workload}, {trial.load}"

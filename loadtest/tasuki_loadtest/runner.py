@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from tasuki.terminal import printable
 from tasuki_loadtest.clients.interface import Failure, Reply
 from tasuki_loadtest.clients.targets import Target
 from tasuki_loadtest.work.calls import Call, Round
@@ -92,8 +93,7 @@ class Runner:
             async with asyncio.timeout(self._target.timeout_s):
                 await self._target.client.send(reply, self._spelling, self._clock)
         except Failure as error:
-            # A server's words go to a terminal, so they may have no control characters.
-            reply.failure = "".join(x if x.isprintable() else " " for x in str(error))
+            reply.failure = printable(str(error))
         except TimeoutError:
             reply.failure = f"no whole answer within {self._target.timeout_s:g} s"
         finally:
@@ -122,11 +122,8 @@ class Runner:
                 await asyncio.sleep(WATCH_S)
                 self._played.lags.append(time.perf_counter() - asleep - WATCH_S)
 
-        began, used, watcher = (
-            time.perf_counter(),
-            time.process_time(),
-            asyncio.create_task(watch()),
-        )
+        began, used = time.perf_counter(), time.process_time()
+        watcher = asyncio.create_task(watch())
         try:
             yield
         finally:

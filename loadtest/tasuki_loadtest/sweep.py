@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tasuki_loadtest.figures import Trial
 
 RESOLUTION = 1.1  # the search ends when a pass and a failure are this close
-WIDEST = 32  # times its first rate, or that fraction of it, beyond which it gives up
+LOWEST, HIGHEST = 1 / 32, 1024  # times its first rate, beyond which it gives up
 
 
 def next_rate(trials: Sequence[Trial], first: float) -> float | None:
@@ -16,9 +16,9 @@ def next_rate(trials: Sequence[Trial], first: float) -> float | None:
         low, high = max(passed), min(failed)
         return (low * high) ** 0.5 if high > low * RESOLUTION else None
     if passed:
-        return 2 * max(passed) if max(passed) < first * WIDEST**2 else None
+        return 2 * max(passed) if max(passed) < first * HIGHEST else None
     if failed:
-        return min(failed) / 2 if min(failed) > first / WIDEST else None
+        return min(failed) / 2 if min(failed) > first * LOWEST else None
     return first
 
 

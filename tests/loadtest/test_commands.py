@@ -8,7 +8,7 @@ import pytest
 
 from tasuki_loadtest.figures import Trial
 from tasuki_loadtest.options import Load, Method, Objective
-from tasuki_loadtest.plan import Split, ranks_in, splits_for, verdict
+from tasuki_loadtest.plan import Split, gpus_in, ranks_in, splits_for, verdict
 from tasuki_loadtest.report.page import as_html
 from tasuki_loadtest.results import Results
 from tasuki_loadtest.runner import Played
@@ -59,10 +59,21 @@ async def test_the_page_keeps_names_as_text_and_fetches_nothing():
         (["--rate", "nan"], "--rate must be a number above 0"),
         (["--sweep", "--concurrency", "2"], "cannot be given with"),
         (["--json", "/no/such/folder/out.json"], "cannot be written"),
+        (["--api-key", "two\nlines"], "that a header cannot carry"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_sent(options, message):
     assert message in refusal(*options, command=["bench", "http://127.0.0.1:0"])
+
+
+@pytest.mark.parametrize(("last_s", "warned"), [(0.1, True), (9, False)])
+def test_a_sweep_that_never_fails_says_so(last_s, warned):
+    trials = [
+        Trial("ours", "mixed", Load(rate), Objective(), [Played([reply(0, seconds)])])
+        for rate, seconds in ((1, 0.1), (2, last_s))
+    ]
+    results = Results(Method(1, sweep=True), {"ours": ""}, trials)
+    assert any("no rate failed" in each for each in results.warnings()) == warned
 
 
 def test_plan_tries_each_split_and_names_one(tiny, tmp_path):
@@ -82,6 +93,14 @@ def test_plan_divides_the_gpus_every_way():
     ranks = ranks_in(["model", "--tensor-parallel", "4", "--tensor-parallel=2"])
     assert splits_for(5, 64, ranks) == [Split(0, 2), Split(1, 1)]
     assert splits_for(1, 64) == splits_for(0, 2) == [Split(0, 1), Split(1, 1)]
+
+
+def test_plan_divides_only_the_gpus_that_serve_would_use(monkeypatch):
+    monkeypatch.setattr("tasuki_loadtest.plan.count_gpus", lambda: 8)
+    monkeypatch.setenv("TASUKI_DEVICE", "cpu")
+    assert gpus_in(["model"]) == 0
+    assert gpus_in(["model", "--device", "auto"]) == 8
+    assert gpus_in(["model", "--device=cuda:2", "--tensor-parallel", "2"]) == 2
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ async def test_a_sweep_of_a_failing_server_is_cut_short_and_finds_nothing():
         results = await measure(mock.url, sweep=True, loads=(Load(2000),), requests=100)
     assert all(each.cut_short and not each.share_met for each in results.trials)
     assert highest_rate(results.trials) == 0
-    assert "failed: HTTP 429: full [2J" in results.warnings()[0]
+    assert r"failed: HTTP 429: full\x1b[2J" in results.warnings()[0]
 
 
 async def test_servers_get_the_same_work_and_a_seed_repeats_it():

@@ -1,4 +1,4 @@
-"""The subcommands."""
+"""The subcommands. What reads a model is imported late, to keep `tasuki` quick."""
 
 import importlib
 from collections.abc import Callable
@@ -10,24 +10,24 @@ import typer
 
 from tasuki import addresses, host
 from tasuki.child import run_alone
-from tasuki.cli import diagnosing, options
-from tasuki.cli.options import DEFAULT_MODEL, Model, Post, with_groups
+from tasuki.cli import diagnosing, network_options, worker_options
+from tasuki.cli.groups import variables, with_groups
+from tasuki.cli.network_options import Post
+from tasuki.cli.worker_options import DEFAULT_MODEL, Model
 from tasuki.errors import StartupError
-from tasuki.launcher.gateways import Front, Ports
+from tasuki.launcher.gateways import Front, Ports, launch_gateways
 from tasuki.launcher.placement import Wishes, place_alone
-from tasuki.launcher.preflight import prepare_model
-from tasuki.launcher.serve import Deployment, launch, launch_gateways
-from tasuki.settings import (
-    ClusterOptions,
-    EngineOptions,
-    HostShare,
-    Role,
-    WorkerSettings,
+from tasuki.settings import ClusterOptions, EngineOptions, HostShare, Role, WorkerSettings
+
+VARIABLES = variables("TASUKI")
+
+# Help is plain, since typer's tables cut long options' names short at 80 columns.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
 )
-
-VARIABLES = {"auto_envvar_prefix": "TASUKI"}
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,9 +45,9 @@ def tasuki(
     """An LLM server that splits prefill from decode."""
 
 
-@app.command(context_settings=VARIABLES)
+@app.command(**VARIABLES)
 @with_groups(
-    front=options.front, wishes=options.wishes, engine=options.engine, cluster=options.cluster
+    network_options.front, worker_options.wishes, worker_options.engine, network_options.cluster
 )
 def serve(
     front: Front,
@@ -56,12 +56,14 @@ def serve(
     cluster: ClusterOptions,
     model: Model = DEFAULT_MODEL,
 ) -> None:
-    """Serve a model through a gateway, prefill workers and decode workers on this machine."""
+    """Serve a model on this machine. Starts a gateway, prefill workers and decode workers."""
+    from tasuki.launcher.serve import Deployment, launch
+
     launch(Deployment(model, front, wishes, engine, cluster))
 
 
-@app.command(context_settings=VARIABLES)
-@with_groups(front=options.front, cluster=options.cluster)
+@app.command(**VARIABLES)
+@with_groups(network_options.front, network_options.cluster)
 def gateway(front: Front, cluster: ClusterOptions) -> None:
     """Run a gateway of a cluster."""
     _check_cluster(cluster, front.host)
@@ -73,10 +75,12 @@ def gateway(front: Front, cluster: ClusterOptions) -> None:
 
 
 def _worker_command(role: Role) -> Callable[..., None]:
-    @with_groups(post=options.post, engine=options.engine, cluster=options.cluster)
+    @with_groups(network_options.post, worker_options.engine, network_options.cluster)
     def worker(
         post: Post, engine: EngineOptions, cluster: ClusterOptions, model: Model = DEFAULT_MODEL
     ) -> None:
+        from tasuki.launcher.preflight import prepare_model
+
         _check_cluster(cluster, post.endpoint.host)
         addresses.bind(post.endpoint.host, post.endpoint.port, "--port").close()
         addresses.bind(post.endpoint.host, cluster.metrics_port or 0, "--metrics-port").close()
@@ -100,11 +104,11 @@ def _worker_command(role: Role) -> Callable[..., None]:
 
 for _role in Role:
     _help = f"Run one {_role} worker of a cluster."
-    app.command(_role, help=_help, context_settings=VARIABLES)(_worker_command(_role))
+    app.command(_role, help=_help, **VARIABLES)(_worker_command(_role))
 
 
 app.command()(diagnosing.status)
-app.command(context_settings=VARIABLES)(diagnosing.doctor)
+app.command(**VARIABLES)(diagnosing.doctor)
 app.add_typer(importlib.import_module("tasuki_loadtest.commands").app)
 
 

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tasuki.cli import options
-from tasuki.cli.options import DEFAULT_MODEL, Model, with_groups
+from tasuki.cli import network_options, worker_options
+from tasuki.cli.groups import with_groups
+from tasuki.cli.worker_options import DEFAULT_MODEL, Model
 from tasuki.launcher.placement import Wishes
 from tasuki.settings import ClusterOptions, EngineOptions
 
@@ -24,14 +25,15 @@ def status(
     """Show a running server's workers, links and latencies. Exits with 1 if it cannot serve."""
     from tasuki.status import client, session
 
-    gateway = client.Gateway.at(url, api_key[0].strip() if api_key else None)
+    key = network_options.checked_key(api_key[0]) if api_key and api_key[0] else None
+    gateway = client.Gateway.at(url, key)
     if watch:
         session.watch(gateway, as_json)
     elif not session.show(gateway, as_json):
         raise typer.Exit(1)
 
 
-@with_groups(wishes=options.wishes, engine=options.engine, cluster=options.cluster)
+@with_groups(worker_options.wishes, worker_options.engine, network_options.cluster)
 def doctor(
     wishes: Wishes,
     engine: EngineOptions,

@@ -1,5 +1,6 @@
 """Gateway processes that share their ports."""
 
+import asyncio
 import secrets
 import socket
 from collections.abc import Callable
@@ -7,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tasuki import addresses
-from tasuki.launcher.supervisor import Supervised
-from tasuki.settings import ClusterOptions, GatewayOptions, GatewaySettings
+from tasuki.launcher.supervisor import Supervised, supervise
+from tasuki.settings import ClusterOptions, EngineOptions, GatewayOptions, GatewaySettings
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,8 @@ class Ports:
             Supervised(f"gateway-{number}", "tasuki_gateway", each, on_change, files)
             for number, each in enumerate(own)
         ]
+
+
+def launch_gateways(ports: Ports, cluster: ClusterOptions) -> None:
+    gateways = ports.gateways(ports.settings(cluster, workers=0), on_change=lambda: None)
+    asyncio.run(supervise(ports.http, gateways, [], None, EngineOptions.watchdog_timeout))

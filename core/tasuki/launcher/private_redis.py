@@ -25,9 +25,9 @@ class PrivateRedis:
         password = secrets.token_hex(16)
         self.url = f"redis://:{password}@127.0.0.1:{port}"
         # Not arguments, which any user can read. It must not load a dump that lies about.
-        self._config = f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'
-        self._config += f"dbfilename unused-{port}-{secrets.token_hex(4)}.rdb\n"
-        self._config += (
+        self._config = (
+            f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n'
+            f"dbfilename unused-{port}-{secrets.token_hex(4)}.rdb\n"
             "hz 2\n"  # it has next to no housekeeping, and an idle server should be idle
         )
 

@@ -7,17 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import structlog
-
 from tasuki import addresses, host
-from tasuki.child import until_stopped
-from tasuki.errors import StartupError, first_cause
+from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
 from tasuki.launcher.placement import Places, Wishes, choose_workers
 from tasuki.launcher.preflight import prepare_model
 from tasuki.launcher.private_redis import PrivateRedis
 from tasuki.launcher.summary import print_summary
-from tasuki.launcher.supervisor import Supervised
+from tasuki.launcher.supervisor import Supervised, supervise
 from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
@@ -26,8 +23,6 @@ from tasuki.settings import (
     TransportChoice,
     WorkerSettings,
 )
-
-log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -44,42 +39,6 @@ def launch(deployment: Deployment) -> None:
     ports = Ports.open(deployment.front, deployment.cluster)
     folder, engine = prepare_model(deployment.model, deployment.engine, workers)
     asyncio.run(Launcher(replace(deployment, engine=engine), workers, folder, ports).run())
-
-
-def launch_gateways(ports: Ports, cluster: ClusterOptions) -> None:
-    gateways = ports.gateways(ports.settings(cluster, workers=0), on_change=lambda: None)
-    asyncio.run(_supervise(ports, gateways, [], None, EngineOptions.watchdog_timeout))
-
-
-async def _supervise(
-    ports: Ports,
-    gateways: list[Supervised],
-    workers: list[Supervised],
-    redis: PrivateRedis | None,
-    patience: float,
-) -> None:
-    children = gateways + workers
-
-    async def drain() -> None:
-        """The workers go last. Other gateways may have streams on them too."""
-        ports.http.close()  # or connections would queue on our copy of it
-        for child in children:
-            child.retire()
-        for stage in (gateways, workers):
-            await asyncio.gather(*(child.drain() for child in stage))
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(child.keep_running()) for child in children]
-            tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
-            if redis:
-                tasks.append(group.create_task(redis.keep_running()))
-            await until_stopped(drain)
-            log.info("stopping")
-            for task in tasks:
-                task.cancel()
-    except* StartupError as errors:
-        raise first_cause(errors) from None
 
 
 class Launcher:
@@ -102,7 +61,7 @@ class Launcher:
 
     async def run(self) -> None:
         patience = self._deployment.engine.watchdog_timeout
-        await _supervise(self._ports, self._gateways, self._workers, self._redis, patience)
+        await supervise(self._ports.http, self._gateways, self._workers, self._redis, patience)
 
     def _make_workers(
         self, places: Places, folder: Path, cluster: ClusterOptions

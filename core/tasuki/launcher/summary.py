@@ -4,14 +4,14 @@ import json
 import shlex
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
 from tasuki.sizes import format_size
+from tasuki.terminal import plain_console
 
 
 def print_summary(url: str, grpc_address: str, status: dict[str, Any], keyed: bool) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     model = status["models"][0]
     facts = Table.grid(padding=(0, 2))
     for label, value in (

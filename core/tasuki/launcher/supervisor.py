@@ -1,4 +1,4 @@
-"""Keeps one process running."""
+"""Keeps processes running."""
 
 import asyncio
 import signal
@@ -12,8 +12,17 @@ import msgspec
 import psutil
 import structlog
 
-from tasuki.child import Refused, Report, Started, child_command, describe_exit, encode_line
-from tasuki.errors import StartupError
+from tasuki.child import (
+    Refused,
+    Report,
+    Started,
+    child_command,
+    describe_exit,
+    encode_line,
+    until_stopped,
+)
+from tasuki.errors import StartupError, first_cause
+from tasuki.launcher.private_redis import PrivateRedis
 
 log = structlog.get_logger()
 
@@ -143,6 +152,38 @@ class Supervised:
                 self._ready.set()
                 self._on_change()
         return None
+
+
+async def supervise(
+    listening: socket.socket,
+    gateways: list[Supervised],
+    workers: list[Supervised],
+    redis: PrivateRedis | None,
+    patience: float,
+) -> None:
+    """Until a signal says to stop, or one of them fails to start."""
+    children = gateways + workers
+
+    async def drain() -> None:
+        """The workers go last. Other gateways may have streams on them too."""
+        listening.close()  # or connections would queue on our copy of it
+        for child in children:
+            child.retire()
+        for stage in (gateways, workers):
+            await asyncio.gather(*(child.drain() for child in stage))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(child.keep_running()) for child in children]
+            tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
+            if redis:
+                tasks.append(group.create_task(redis.keep_running()))
+            await until_stopped(drain)
+            log.info("stopping")
+            for task in tasks:
+                task.cancel()
+    except* StartupError as errors:
+        raise first_cause(errors) from None
 
 
 async def _stop(process: asyncio.subprocess.Process, ready: bool) -> None:

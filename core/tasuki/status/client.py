@@ -6,11 +6,11 @@ import ssl
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
+from tasuki.addresses import split_url
 from tasuki.errors import StartupError
 from tasuki.status.snapshot import Snapshot
 from tasuki.terminal import printable
@@ -37,15 +37,9 @@ class Gateway:
     @staticmethod
     def at(given: str, key: str | None) -> "Gateway":
         """The URL that an OpenAI client is given will do too."""
-        try:
-            parts = urlsplit(given if "://" in given else f"http://{given}")
-            valid = parts.hostname and parts.port != 0 and parts.username is None
-        except ValueError:
-            valid = False
-        if not valid or parts.query or parts.scheme not in ("http", "https"):
+        parts = split_url(given if "://" in given else f"http://{given}", "http", "https")
+        if not parts:
             raise StartupError("the gateway's URL must be like http://HOST:PORT")
-        if key and not (key.isascii() and key.isprintable()):
-            raise StartupError("the API key has characters that a header cannot carry")
         path = parts.path.rstrip("/").removesuffix("/status").removesuffix("/v1")
         return Gateway(f"{parts.scheme}://{parts.netloc}{path}", key)
 

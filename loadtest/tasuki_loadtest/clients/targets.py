@@ -5,8 +5,8 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
 
+from tasuki.addresses import split_url
 from tasuki.errors import StartupError
 from tasuki_loadtest.clients.generation import GenerationClient
 from tasuki_loadtest.clients.interface import Client, Failure
@@ -41,12 +41,7 @@ async def connect(given: str, asking: Asking) -> AsyncIterator[Target]:
 
 
 def _client(url: str, asking: Asking) -> Client:
-    try:
-        parts = urlsplit(url)
-        valid = parts.hostname and parts.port != 0 and not (parts.username or parts.query)
-    except ValueError:
-        valid = False
-    if not valid or parts.scheme not in ("http", "https", "grpc", "grpcs"):
+    if not (parts := split_url(url, "http", "https", "grpc", "grpcs")):
         raise StartupError("a server's URL must be like http://HOST:PORT or grpc://HOST:PORT")
     if parts.scheme.startswith("grpc"):
         return GenerationClient(parts.netloc, parts.scheme == "grpcs", asking)

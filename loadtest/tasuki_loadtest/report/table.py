@@ -1,9 +1,9 @@
 """Results on a terminal."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from tasuki.terminal import plain_console
 from tasuki_loadtest.report.rows import SPREAD, rows_of
 from tasuki_loadtest.results import Comparison, Results
 
@@ -11,7 +11,7 @@ UNLIMITED = 1000  # columns, when the output is a file
 
 
 def print_results(results: Results) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     if not console.is_terminal:
         console.width = UNLIMITED
     for workload in results.workloads:

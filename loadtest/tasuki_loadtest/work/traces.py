@@ -45,11 +45,8 @@ def trace_workload(path: Path, speed: float) -> Workload:
 
 
 def _mooncake(record: Record) -> Entry:
-    stamp, blocks, milliseconds = (
-        record.require("timestamp"),
-        record.get("hash_ids") or [],
-        math.nan,
-    )
+    stamp, blocks = record.require("timestamp"), record.get("hash_ids") or []
+    milliseconds = math.nan
     with suppress(TypeError, ValueError, OverflowError):
         milliseconds = float(stamp)
     if not math.isfinite(milliseconds):
