@@ -237,6 +237,14 @@ def test_stopping_the_launcher_leaves_nothing_behind(scripted_folder, tmp_path, 
     assert set(Path("/dev/shm").iterdir()) == shared_memory and not list(tmp_path.iterdir())
 
 
+def test_ctrl_c_stops_the_gateway_before_it_can_miss_the_others(scripted_folder):
+    with Server(scripted_folder) as server:
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(20) == 0
+        events = [entry["event"] for entry in server.logged()]
+    assert not {"worker not in use", "redis unreachable"} & {*events[events.index("stopping") :]}
+
+
 def test_a_small_dev_shm_does_not_matter(prose):
     mount = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]

@@ -164,24 +164,33 @@ async def supervise(
     """Until a signal says to stop, or one of them fails to start."""
     children = gateways + workers
 
-    async def drain() -> None:
-        """The workers go last. Other gateways may have streams on them too."""
+    def retire() -> None:
         listening.close()  # or connections would queue on our copy of it
         for child in children:
             child.retire()
+
+    async def drain() -> None:
+        """The workers go last. Other gateways may have streams on them too."""
+        retire()
         for stage in (gateways, workers):
             await asyncio.gather(*(child.drain() for child in stage))
 
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(child.keep_running()) for child in children]
-            tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
-            if redis:
-                tasks.append(group.create_task(redis.keep_running()))
+            # In the order of stopping, so that none warns of losing what it depends on.
+            stages = [
+                [group.create_task(child.kill_if_frozen(patience)) for child in children],
+                [group.create_task(child.keep_running()) for child in gateways],
+                [group.create_task(child.keep_running()) for child in workers],
+                [group.create_task(redis.keep_running())] if redis else [],
+            ]
             await until_stopped(drain)
             log.info("stopping")
-            for task in tasks:
-                task.cancel()
+            retire()
+            for tasks in filter(None, stages):
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
     except* StartupError as errors:
         raise first_cause(errors) from None
 
