@@ -178,7 +178,7 @@ async def supervise(
     try:
         async with asyncio.TaskGroup() as group:
             # In the order of stopping, so that none warns of losing what it depends on.
-            stages = [
+            stages: list[list[asyncio.Task[None]]] = [
                 [group.create_task(child.kill_if_frozen(patience)) for child in children],
                 [group.create_task(child.keep_running()) for child in gateways],
                 [group.create_task(child.keep_running()) for child in workers],
