@@ -7,31 +7,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import structlog
-
 from tasuki import addresses, host
-from tasuki.child import until_stopped
-from tasuki.errors import StartupError, first_cause
+from tasuki.errors import StartupError
 from tasuki.launcher.gateways import Front, Ports
-from tasuki.launcher.placement import Wishes, choose_workers
-from tasuki.launcher.preflight import prepare_draft, prepare_model
+from tasuki.launcher.placement import Places, Wishes, choose_workers
+from tasuki.launcher.preflight import prepare_model
 from tasuki.launcher.private_redis import PrivateRedis
 from tasuki.launcher.summary import print_summary
-from tasuki.launcher.supervisor import Supervised
+from tasuki.launcher.supervisor import Supervised, supervise
 from tasuki.settings import (
     ClusterOptions,
     EngineOptions,
     HostShare,
-    Placement,
     Registration,
-    Role,
     TransportChoice,
     WorkerSettings,
 )
-
-log = structlog.get_logger()
-
-Workers = list[tuple[Role, Placement]]
 
 
 @dataclass(frozen=True)
@@ -44,54 +35,14 @@ class Deployment:
 
 
 def launch(deployment: Deployment) -> None:
-    options = deployment.engine
-    workers = choose_workers(deployment.wishes, options)
+    workers = choose_workers(deployment.wishes, deployment.engine)
     ports = Ports.open(deployment.front, deployment.cluster)
-    folder = prepare_model(deployment.model, options, [where for _, where in workers])
-    deployment = replace(deployment, engine=prepare_draft(options, folder))
-    asyncio.run(Launcher(deployment, workers, folder, ports).run())
-
-
-def launch_gateways(ports: Ports, cluster: ClusterOptions) -> None:
-    gateways = ports.gateways(ports.settings(cluster, workers=0), on_change=lambda: None)
-    asyncio.run(_supervise(ports, gateways, [], None, EngineOptions.watchdog_timeout))
-
-
-async def _supervise(
-    ports: Ports,
-    gateways: list[Supervised],
-    workers: list[Supervised],
-    redis: PrivateRedis | None,
-    patience: float,
-) -> None:
-    children = gateways + workers
-
-    async def drain() -> None:
-        """The workers go last. Other gateways may have streams on them too."""
-        ports.http.close()  # or connections would queue on our copy of it
-        for child in children:
-            child.retire()
-        for stage in (gateways, workers):
-            await asyncio.gather(*(child.drain() for child in stage))
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(child.keep_running()) for child in children]
-            tasks += [group.create_task(child.kill_if_frozen(patience)) for child in children]
-            if redis:
-                tasks.append(group.create_task(redis.keep_running()))
-            await until_stopped(drain)
-            log.info("stopping")
-            for task in tasks:
-                task.cancel()
-    except* StartupError as errors:
-        raise first_cause(errors) from None
+    folder, engine = prepare_model(deployment.model, deployment.engine, workers)
+    asyncio.run(Launcher(replace(deployment, engine=engine), workers, folder, ports).run())
 
 
 class Launcher:
-    def __init__(
-        self, deployment: Deployment, workers: Workers, folder: Path, ports: Ports
-    ) -> None:
+    def __init__(self, deployment: Deployment, workers: Places, folder: Path, ports: Ports) -> None:
         self._deployment = deployment
         self._ports = ports
         self._address = addresses.join(deployment.front.host, ports.http.getsockname()[1])
@@ -110,10 +61,10 @@ class Launcher:
 
     async def run(self) -> None:
         patience = self._deployment.engine.watchdog_timeout
-        await _supervise(self._ports, self._gateways, self._workers, self._redis, patience)
+        await supervise(self._ports.http, self._gateways, self._workers, self._redis, patience)
 
     def _make_workers(
-        self, places: Workers, folder: Path, cluster: ClusterOptions
+        self, places: Places, folder: Path, cluster: ClusterOptions
     ) -> list[Supervised]:
         deployment = self._deployment
         share = HostShare(len(places) * deployment.engine.tensor_parallel, host.available_memory())
@@ -145,11 +96,8 @@ class Launcher:
             child.send([Registration(each.id, each.address) for each in ready])
         gateways = [gateway.started for gateway in self._gateways if gateway.started]
         if len(gateways) == len(self._gateways) and not self._announced:
-            self._announced, options, status = (
-                True,
-                self._deployment.front.options,
-                gateways[0].status,
-            )
+            self._announced = True
+            options, status = self._deployment.front.options, gateways[0].status
             _require_links(status, self._deployment.engine.transport)
             url = f"{'https' if options.tls else 'http'}://{self._address}"
             print_summary(url, self._ports.grpc_address, status, keyed=bool(options.api_keys))

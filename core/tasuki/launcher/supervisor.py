@@ -1,4 +1,4 @@
-"""Keeps one process running."""
+"""Keeps processes running."""
 
 import asyncio
 import signal
@@ -12,8 +12,17 @@ import msgspec
 import psutil
 import structlog
 
-from tasuki.child import Refused, Report, Started, child_command, describe_exit, encode_line
-from tasuki.errors import StartupError
+from tasuki.child import (
+    Refused,
+    Report,
+    Started,
+    child_command,
+    describe_exit,
+    encode_line,
+    until_stopped,
+)
+from tasuki.errors import StartupError, first_cause
+from tasuki.launcher.private_redis import PrivateRedis
 
 log = structlog.get_logger()
 
@@ -143,6 +152,47 @@ class Supervised:
                 self._ready.set()
                 self._on_change()
         return None
+
+
+async def supervise(
+    listening: socket.socket,
+    gateways: list[Supervised],
+    workers: list[Supervised],
+    redis: PrivateRedis | None,
+    patience: float,
+) -> None:
+    """Until a signal says to stop, or one of them fails to start."""
+    children = gateways + workers
+
+    def retire() -> None:
+        listening.close()  # or connections would queue on our copy of it
+        for child in children:
+            child.retire()
+
+    async def drain() -> None:
+        """The workers go last. Other gateways may have streams on them too."""
+        retire()
+        for stage in (gateways, workers):
+            await asyncio.gather(*(child.drain() for child in stage))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            # In the order of stopping, so that none warns of losing what it depends on.
+            stages: list[list[asyncio.Task[None]]] = [
+                [group.create_task(child.kill_if_frozen(patience)) for child in children],
+                [group.create_task(child.keep_running()) for child in gateways],
+                [group.create_task(child.keep_running()) for child in workers],
+                [group.create_task(redis.keep_running())] if redis else [],
+            ]
+            await until_stopped(drain)
+            log.info("stopping")
+            retire()
+            for tasks in filter(None, stages):
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+    except* StartupError as errors:
+        raise first_cause(errors) from None
 
 
 async def _stop(process: asyncio.subprocess.Process, ready: bool) -> None:
