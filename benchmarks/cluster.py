@@ -13,7 +13,7 @@ import typer
 
 from benchmarks.client import CLOCK, connect, stream
 from tasuki.directory import Directory
-from tasuki.kernels.cpu.storing import key_bytes, value_bytes
+from tasuki.kernels.cpu.storing import key_words, value_words
 from tasuki.request import Request
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.groups import Groups
@@ -41,7 +41,7 @@ TRACE_MODEL = {
     "num_key_value_heads": 1,
     "max_position_embeddings": 8192,
 }
-TRACE_PAGE_BYTES = 4 * (key_bytes(64) + value_bytes(64))
+TRACE_PAGE_BYTES = 4 * 4 * (key_words(64) + value_words(64))  # layers, and bytes in a word
 
 
 def spread(seconds: list[float]) -> str:

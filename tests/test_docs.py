@@ -66,3 +66,10 @@ def test_help_names_each_option_in_full_and_loads_nothing_heavy(command):
     assert options_of(command) <= set(shown.stdout.split())
     heavy = {"torch", "numba", "numpy", "grpc", "aiohttp", "huggingface_hub", "tokenizers"}
     assert not heavy & set(shown.stderr.split())
+
+
+def test_every_benchmark_that_the_docs_name_can_be_loaded():
+    pages = "".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))
+    modules = set(re.findall(r"python -m (benchmarks\.\w+)", pages))
+    assert len(modules) >= 6
+    subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"], cwd=CHECKOUT, check=True)

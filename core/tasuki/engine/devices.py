@@ -85,9 +85,6 @@ def _cpu_kernels(wanted: Wanted) -> Kernels:
     options, beside = wanted.settings.options, wanted.beside
     if options.block_size not in (None, CpuKernels.page_size):
         raise StartupError(f"the CPU kernels need --block-size {CpuKernels.page_size}")
-    for option, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
-        if value is EightBit.FP8:
-            raise StartupError(f"{option} fp8 is for GPUs: on a CPU, use {option} int8")
     torch.set_num_threads(1)  # the cores belong to our own threads
     role = wanted.settings.role
     board = beside.board if isinstance(beside, CpuKernels) else CoreBoard.of_this_host(role)
@@ -99,8 +96,6 @@ def _formats(wanted: Wanted) -> Formats:
     options, device = wanted.settings.options, wanted.device
     on_gpu = device.type == "cuda"
     has_fp8 = on_gpu and torch.cuda.get_device_capability(device) >= FIRST_WITH_FP8
-    if options.quantize is EightBit.INT8:
-        raise StartupError("--quantize int8 is for the default CPU kernels: on a GPU, use fp8")
     if on_gpu and not has_fp8 and EightBit.FP8 in (options.quantize, options.kv_dtype):
         raise StartupError(f"{device} has no fp8: leave out --quantize, and use --kv-dtype int8")
     return Formats(
