@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +101,15 @@ def test_every_tensor_is_accounted_for(copy, changes, cause):
     edit_tensors(folder / "model.safetensors", changes)
     with pytest.raises(StartupError, match=cause):
         logits(folder)
+
+
+def test_a_file_is_mapped_only_while_a_tensor_from_it_is_in_use(copy):
+    file, maps = copy("llama") / "model.safetensors", Path("/proc/self/maps")
+    checkpoint = Checkpoint(file.parent, read_spec(file.parent))
+    tensor = checkpoint.read(EMBEDDING)
+    assert maps.read_text().count(str(file)) == 1
+    del tensor
+    assert str(file) not in maps.read_text()
 
 
 def test_a_download_that_was_cut_short_is_named(copy):

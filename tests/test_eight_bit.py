@@ -1,5 +1,6 @@
 """8-bit weights and caches, and FP8 checkpoints."""
 
+import json
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from tasuki.model.checkpoint import Checkpoint
 from tasuki.model.spec import read_spec
 from tasuki.model.weights import stored_matrices
 from tasuki.settings import EightBit, KernelChoice, TransportChoice
-from tests.support.checkpoints import SMOL, edit_json, write_fp8
+from tests.support.checkpoints import SMOL, edit_json, edit_tensors, write_fp8
 from tests.support.engines import BareModel, cluster, cpu_kernels, reference_kernels, rows_batch
 from tests.support.oracle import random_tokens
 from tests.support.server import Server, refusal
@@ -31,6 +32,11 @@ LAYOUTS = [
 def logits(model):
     lengths = 1, 2, 15, 16, 17, 33, 255, 257, 300
     return torch.stack([model.last_logits(random_tokens(n), chunk=100) for n in lengths])
+
+
+def read_all(folder):
+    checkpoint = Checkpoint(folder, read_spec(folder))
+    return {name: checkpoint.read(name) for name in checkpoint.tensors}
 
 
 def error(found, expected):
@@ -143,6 +149,51 @@ def test_a_gpu_keeps_an_fp8_checkpoints_own_numbers(tiny, tmp_path, block):
     assert placed["layers.1.mixer_in"].weight.float().equal(codes)
     assert placed["layers.1.mixer_in"].scales.equal(torch.cat(scales).T)
     assert placed["head"].weight.dtype == torch.bfloat16
+
+
+def test_scales_for_attention_and_the_older_name_of_the_config_change_nothing(tiny, tmp_path):
+    packed, _ = write_fp8(tmp_path, tiny("whole-tiles"), "compressed-tensors", "channel")
+    expected, config = read_all(packed), packed / "config.json"
+    scales = {f"model.layers.0.self_attn.{each}_scale": torch.ones(1) for each in "qkv"}
+    edit_tensors(packed / "model.safetensors", scales)
+    quantization = json.loads(config.read_text())["quantization_config"]
+    edit_json(config, quantization_config=None)
+    with pytest.raises(StartupError, match=r"is FP8, but config\.json has no quantization_config"):
+        read_all(packed)
+    edit_json(config, compression_config=quantization)
+    torch.testing.assert_close(read_all(packed), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("block", "tile"),
+    [
+        ((7, 16), lambda rows, columns, parts: (7, 16)),  # one spans the gate's rows and the up's
+        ((512, 16), lambda rows, columns, parts: (rows // parts, 16)),
+        (None, lambda rows, columns, parts: (rows // parts, columns)),
+        (None, lambda rows, columns, parts: (rows, columns)),
+        (None, lambda rows, columns, parts: (1, columns)),
+    ],
+)
+def test_fused_fp8_experts_are_the_numbers_that_their_scales_give(tiny, tmp_path, block, tile):
+    packed, undone = (shutil.copytree(tiny("gemma4-moe"), tmp_path / x) for x in "ab")
+    codes, plain, generator = {}, {}, torch.Generator().manual_seed(0)
+    for name, weight in load_file(packed / "model.safetensors").items():
+        if weight.ndim == 3 and ".experts." in name:
+            experts, rows, columns = weight.shape
+            height, width = tile(rows, columns, 1 + ("gate_up" in name))
+            scales = torch.rand(
+                experts, -(-rows // height), -(-columns // width), generator=generator
+            )
+            spread = torch.kron(scales, torch.ones(1, height, width))[:, :rows, :columns]
+            codes |= {name: weight.to(FP8), f"{name}_scale_inv": scales}
+            codes[f"{name}_activation_scale"] = torch.ones(experts)
+            plain[name] = (codes[name].float() * spread).to(weight.dtype)
+    assert plain
+    edit_tensors(packed / "model.safetensors", codes)
+    edit_tensors(undone / "model.safetensors", plain)
+    quantization = {"quant_method": "fp8", "weight_block_size": block}
+    edit_json(packed / "config.json", quantization_config=quantization)
+    torch.testing.assert_close(read_all(packed), read_all(undone), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("scales", [None, torch.ones(3, 3)])

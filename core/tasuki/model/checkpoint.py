@@ -4,7 +4,6 @@ import math
 import re
 import zlib
 from collections.abc import Mapping, Set
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,14 +12,12 @@ from torch import Tensor
 
 from tasuki.errors import StartupError
 from tasuki.kernels.tensors.eight_bit import quantize
-from tasuki.model import fp8
 from tasuki.model.files import weight_files, weights_identity
 from tasuki.model.inventory import EMBEDDING, HEAD, Inventory
 from tasuki.model.spec import ModelSpec, read_config
-from tasuki.model.tensor_files import Entry, list_tensors
+from tasuki.model.tensor_files import PLAIN_TYPES, Entry, list_tensors
 from tasuki.settings import Shard
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 NEAR_ONE = re.compile(r"norm(_\d)?\.weight$|scalar$|scale$")
 RANDOM_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix begin alike
 
@@ -50,37 +47,39 @@ class Weights(Protocol):
 
 class Checkpoint:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._entries = list_tensors(folder)
-        self._scales = _take_scales(self._entries, spec.fp8_block) if spec.fp8_block else {}
-        self.scaled_by_row = {
-            name
-            for name, (_, tile) in self._scales.items()
-            if tile[1] >= self._entries[name].shape[1]
-        }
+        self._entries = list_tensors(folder, spec.fp8_block)
         spare_head = spec.tie_word_embeddings and HEAD in self._entries
         inventory = Inventory(spec, Shard(), spare_head)
         for name in inventory.optional:
             self._entries.pop(name, None)
         _account_for(self._entries, inventory.shapes())
+        self.dtype = PLAIN_TYPES.get(self._entries[EMBEDDING].dtype, torch.bfloat16)
         # A head that differs from the embedding is real, whatever the config says of tying.
         if spare_head and self.read(HEAD).equal(self.read(EMBEDDING)):
             del self._entries[HEAD]
-        self.tensors = {name: (it.shape, DTYPES[it.dtype]) for name, it in self._entries.items()}
-        self.dtype = self.tensors[EMBEDDING][1]
+        self.tensors = {
+            name: (entry.shape, PLAIN_TYPES.get(entry.dtype, self.dtype))
+            for name, entry in self._entries.items()
+        }
+        self.scaled_by_row = {
+            name
+            for name, entry in self._entries.items()
+            if entry.scales and entry.scales.grid.shape[1] == 1
+        }
         self.identity = weights_identity(folder, weight_files(folder))
 
     def read(self, name: str) -> Tensor:
         """An FP8 matrix is given the type of the others."""
         entry = self._entries[name]
-        if name not in self._scales:
+        if not entry.scales:
             return entry.read()
-        scales = self.read_scales(name).repeat_interleave(self._scales[name][1][1], 1)
-        return entry.read().float().mul_(scales[:, : entry.shape[1]]).to(DTYPES[entry.dtype])
+        scales = self.read_scales(name).repeat_interleave(entry.scales.tile[1], 1)
+        return entry.read().float().mul_(scales[:, : entry.shape[1]]).to(self.dtype)
 
     def read_scales(self, name: str) -> Tensor:
-        (scales, (height, _)), rows = self._scales[name], self._entries[name].shape[0]
-        grid = scales.read().float().reshape(-(-rows // height), -1)
-        return grid.repeat_interleave(height, 0)[:rows]
+        entry = self._entries[name]
+        assert entry.scales
+        return entry.scales.read(entry.shape[0])
 
 
 class RandomWeights:
@@ -110,25 +109,6 @@ class RandomWeights:
         return quantize(self.read(name))[1]
 
 
-def _take_scales(
-    entries: dict[str, Entry], block: tuple[int, int]
-) -> dict[str, tuple[Entry, tuple[int, int]]]:
-    """Each FP8 matrix's scales, and what each of those covers. `entries` is left as if the
-    checkpoint had no FP8."""
-    scales, plain = {}, entries[EMBEDDING].dtype if EMBEDDING in entries else "BF16"
-    for name, entry in list(entries.items()):
-        if name.endswith(fp8.UNUSED_SUFFIXES):
-            del entries[name]
-        elif entry.dtype == "F8_E4M3" and len(entry.shape) == 2:
-            named = (name + suffix for suffix in fp8.SCALE_SUFFIXES)
-            scale = entries.pop(next(filter(entries.__contains__, named), ""), None)
-            tile = scale and scale.dtype in DTYPES and fp8.tile_of(entry.shape, scale.shape, block)
-            if not (scale and tile):
-                raise StartupError(f"tensor {name} is FP8, but has no scales that fit it")
-            scales[name], entries[name] = (scale, tile), replace(entry, dtype=plain)
-    return scales
-
-
 def _account_for(entries: dict[str, Entry], expected: dict[str, tuple[int, ...]]) -> None:
     for problem, names in (
         ("lacks", expected.keys() - entries.keys()),
@@ -138,7 +118,7 @@ def _account_for(entries: dict[str, Entry], expected: dict[str, tuple[int, ...]]
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise StartupError(f"the checkpoint {problem} tensor {min(names)}{more}")
     for name, entry in entries.items():
-        if entry.dtype not in DTYPES:
+        if entry.dtype not in PLAIN_TYPES and not (entry.scales and len(entry.shape) == 2):
             raise StartupError(f"tensor {name} is of type {entry.dtype}, which is not supported")
         if entry.shape != expected[name]:
             raise StartupError(

@@ -7,14 +7,10 @@ import msgspec
 from tasuki.errors import StartupError
 
 SCALE_SUFFIXES = "_scale", "_scale_inv"  # after a weight's name. Both multiply.
-# Inputs and the KV cache get their scales as they are computed.
+# Inputs and the KV cache get their scales as they are computed, and attention needs none.
 UNUSED_SUFFIXES = (
-    ".input_scale",
-    ".output_scale",
-    ".activation_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
+    *("input_scale", "output_scale", "activation_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 SUPPORTED = "use 16-bit or 32-bit weights, or FP8"
 
@@ -40,8 +36,14 @@ class _Config(msgspec.Struct):
     sparsity_config: dict[str, Any] | None = None
 
 
-def read_block(quantization: dict[str, Any]) -> tuple[int, int]:
-    """The rows and columns that share a scale, or (0, 0). Any other format is refused by name."""
+def read_block(model: dict[str, Any]) -> tuple[int, int] | None:
+    """From config.json: the rows and columns that share a scale, or (0, 0), or None if nothing is
+    quantized. Any other format is refused by name."""
+    quantization = model.get("quantization_config")
+    if not quantization and (older := model.get("compression_config")):
+        quantization = {"quant_method": "compressed-tensors"} | older
+    if not quantization:
+        return None
     config = msgspec.convert(quantization, _Config)
     if config.quant_method == "fp8":
         return config.weight_block_size or (0, 0)
@@ -62,13 +64,15 @@ def read_block(quantization: dict[str, Any]) -> tuple[int, int]:
     return next(iter(blocks), (0, 0))
 
 
+def grid_of(weight: tuple[int, ...], tile: tuple[int, int]) -> tuple[int, int]:
+    return -(-weight[0] // tile[0]), -(-weight[1] // tile[1])
+
+
 def tile_of(
-    weight: tuple[int, ...], scales: tuple[int, ...], block: tuple[int, int]
+    weight: tuple[int, ...], scales: tuple[int, ...], block: tuple[int, int], parts: int
 ) -> tuple[int, int] | None:
-    """The rows and columns that each of these scales is for, if they fit the weight."""
-    rows, columns = weight
-    if all(block) and scales == (-(-rows // block[0]), -(-columns // block[1])):
-        return block
-    if scales in ((), (1,), (1, 1)):
-        return rows, columns
-    return (1, columns) if scales in ((rows,), (rows, 1)) else None
+    """The rows and columns that each of these scales is for, if they fit the weight. It is `parts`
+    matrices, one below another, which may each have one row of scales."""
+    (rows, columns), grid = weight, scales + (1,) * (2 - len(scales))
+    tiles = block, (rows, columns), (1, columns), (rows // parts, block[1] or columns)
+    return next((tile for tile in tiles if all(tile) and grid_of(weight, tile) == grid), None)

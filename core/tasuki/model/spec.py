@@ -138,12 +138,11 @@ def read_spec(folder: Path) -> ModelSpec:
         fields = msgspec.convert(config, _Fields)
         _refuse_unsupported(config)
         kinds = _layer_types(config, family, fields.num_hidden_layers)
-        quantization = config.get("quantization_config")
         return ModelSpec(
             **msgspec.structs.asdict(fields),
             traits=family.traits,
             layers=tuple(_layer(config, family, kinds, index) for index in range(len(kinds))),
-            fp8_block=fp8.read_block(quantization) if quantization else None,
+            fp8_block=fp8.read_block(config),
         )
     except (
         msgspec.ValidationError,
