@@ -1,5 +1,7 @@
 """OpenTelemetry spans. Until an endpoint is given they record nothing, and cost next to nothing."""
 
+import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tasuki.errors import StartupError
 
 FLUSH_S = 1
+SECRET_PARTS = re.compile(r"(?<=\?)\S+|(?<=//)\S+(?=@)")  # of a URL: its query, and its user
 
 _propagator = TraceContextTextMapPropagator()
 _tracer: trace.Tracer | None = None  # one for the process, as its logs are
@@ -27,10 +30,21 @@ def export_traces(endpoint: str | None, service: str) -> Callable[[], object]:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         raise StartupError("traces need the otel extra: pip install '.[otel]'") from None
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_hide_secrets)
     provider = TracerProvider(resource=Resource.create({"service.name": f"tasuki-{service}"}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=FLUSH_S)))
     _tracer = provider.get_tracer("tasuki")
     return provider.force_flush
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """The exporter's errors quote its endpoint. Some versions raise them, and others log them."""
+    if record.name.startswith(("opentelemetry", "urllib3")):
+        cause = f" {record.exc_info[1]}" if record.exc_info else ""
+        record.msg = SECRET_PARTS.sub("***", record.getMessage() + cause)
+        record.args = record.exc_info = None
+    return True
 
 
 def begin_span(name: str, parent: str, kind: SpanKind = SpanKind.SERVER, **facts: Any) -> Span:
