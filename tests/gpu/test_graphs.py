@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tasuki.engine.batching import make_batch
 from tasuki.engine.loop import Engine
 from tasuki.engine.runner import Runner
+from tasuki.kernels.interface import Capacity
+from tasuki.kernels.tensors import inputs
 from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
@@ -30,6 +33,26 @@ def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny, famil
         return torch.cat(logits), model.pages.view(torch.float32)
 
     torch.testing.assert_close(run(graphs=True), run(graphs=False), atol=1e-4, rtol=0)
+
+
+def test_only_the_pages_in_use_are_sent_and_the_table_never_moves(tiny, monkeypatch):
+    bare, sent, upload = BareModel(tiny("llama"), padded_kernels, graphs=False), [], inputs.upload
+    buffers = inputs.InputBuffers(Capacity(8, 8, 1 << 20, 1), bare.model._pool, bare.pages.device)
+    monkeypatch.setattr(inputs, "upload", lambda x, to: sent.append(x.nbytes) or upload(x, to))
+
+    def table(lengths, padding):
+        plan = tuple(
+            replace(bare.sequence(random_tokens(n)).plan_to(n), start=n - 1) for n in lengths
+        )
+        batch = make_batch(plan, 16, {})
+        return buffers.load(batch, padding).streams.page_table, batch.page_table[0].tolist()
+
+    captured, _ = table([70, 70, 70, 70], 0)
+    later, pages = table([20, 40], 2)
+    width = len(pages[0])
+    assert captured[:, 0, :width].tolist() == [*pages, [0] * width, [0] * width]
+    assert (later.shape, later.stride()) == (captured.shape, captured.stride())
+    assert max(sent) < 2000
 
 
 def make_engine(bare):

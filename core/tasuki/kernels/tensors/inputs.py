@@ -34,13 +34,12 @@ def leading_streams(batch: Batch) -> int:
 
 
 class InputBuffers:
-    """One block, filled on the host and sent in one copy."""
+    """One block, filled on the host, and the part of the page table in use: sent in one copy."""
 
     def __init__(self, capacity: Capacity, pool: Pool, device: torch.device) -> None:
         self._context = capacity.context
-        self._table_width = _aligned(-(-capacity.context // pool.page_size))
-        self._groups = len(pool.shape.groups)
-        slots = (f"slots.{group}" for group in range(self._groups))
+        groups = len(pool.shape.groups)
+        slots = (f"slots.{group}" for group in range(groups))
         sizes = dict.fromkeys(("tokens", "positions", *slots), capacity.tokens)
         sizes["starts"] = capacity.sequences + 1
         sizes["states"] = capacity.sequences * (STATES + 2 * pool.state_pages)
@@ -48,12 +47,13 @@ class InputBuffers:
             for field in ("starts", "lengths", "context_starts"):
                 sizes[f"{kind}.{field}"] = capacity.sequences + 1
         sizes["picks"] = capacity.sequences
-        # Last, since it is sent in part.
-        sizes["page_table"] = capacity.sequences * self._groups * self._table_width
         *offsets, total = accumulate(map(_aligned, sizes.values()), initial=0)
         self._offsets = dict(zip(sizes, offsets, strict=True))
         self._host = np.zeros(total, np.int32)
         self._device = torch.zeros(total, dtype=torch.int32, device=device)
+        # No kernel reads past a row's length, so what earlier batches left there is harmless.
+        shape = capacity.sequences, groups, _aligned(-(-capacity.context // pool.page_size))
+        self._table = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def load(self, batch: Batch, padding: int = 0) -> Inputs:
         """`padding` rows are added to a batch of streams alone. Each reads one position of page
@@ -62,7 +62,9 @@ class InputBuffers:
         ends = batch.starts[1:]
         lengths = _padded(batch.positions[ends - 1] + 1, padding, 1)
         starts = np.append(batch.starts, ends[-1] + 1 + np.arange(padding))
-        table = self._page_table(batch.page_table, len(lengths))
+        pages = np.pad(batch.page_table.swapaxes(0, 1), ((0, padding), (0, 0), (0, 0)))
+        # A graph keeps the width that it was captured with. flash-attn 3 plans by a prompt's.
+        table, in_use = self._table[: len(pages)], self._table[: len(pages), :, : pages.shape[2]]
         # A graph picks a row for each of its own, and no step has an empty product.
         picks = len(lengths) if streams == len(lengths) else max(len(batch.picks), 1)
         states = _padded(batch.states.ravel(), padding * batch.states.shape[1], 0)
@@ -80,27 +82,17 @@ class InputBuffers:
             streams=self._spans(
                 "streams", starts[: streams + 1], lengths[:streams], table[:streams]
             ),
-            prompts=self._spans("prompts", starts[streams:], lengths[streams:], table[streams:]),
+            prompts=self._spans("prompts", starts[streams:], lengths[streams:], in_use[streams:]),
         )
-        used = self._offsets["page_table"] + table.numel()
-        self._device[:used].copy_(upload(self._host[:used], self._device.device))
+        sent = upload(np.append(self._host, pages), self._device.device)
+        self._device.copy_(sent[: len(self._host)])
+        in_use.copy_(sent[len(self._host) :].view(pages.shape))
         return inputs
 
     def _put(self, field: str, values: Indices) -> Tensor:
         place = slice(self._offsets[field], self._offsets[field] + len(values))
         self._host[place] = values
         return self._device[place]
-
-    def _page_table(self, pages: Indices, sequences: int) -> Tensor:
-        start = self._offsets["page_table"]
-        place, shape = (
-            slice(start, start + sequences * self._groups * self._table_width),
-            (sequences, self._groups, -1),
-        )
-        table, (_, count, width) = self._host[place].reshape(shape), pages.shape
-        table[:count, :, :width] = pages.swapaxes(0, 1)
-        table[count:, :, 0] = 0
-        return self._device[place].view(shape)
 
     def _spans(self, kind: str, starts: Indices, lengths: Indices, table: Tensor) -> Spans | None:
         if not len(lengths):
