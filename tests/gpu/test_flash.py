@@ -92,7 +92,7 @@ def test_each_generation_is_called_as_its_package_defines(generation, monkeypatc
     shape, widths = CacheShape((AttentionShape(1, 4, 2, 16),)), Widths(1, 1, 1, False)
     trials = Trials(shape, widths, found.page_size, Formats(torch.float32), torch.device("cpu"))
     trials.attend_prompts(found.prompts)
-    assert bool(found.streams) == ("flash_attn_with_kvcache" in functions)
+    assert bool(found.streams) == (generation == "flash-attn 3")
     if found.streams:
         trials.attend_streams(found.streams)
 

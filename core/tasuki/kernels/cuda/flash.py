@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import distributions
 from typing import Any
 
@@ -42,17 +41,6 @@ def installed() -> Iterator[Flash]:
             log.warning("kernels not used", package=distribution, why="; ".join(problems))
 
 
-def _streams(module: Any, table: str, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
-    out: Tensor = module.flash_attn_with_kvcache(
-        queries[:, None],
-        pages.keys,
-        pages.values,
-        cache_seqlens=spans.lengths,
-        **{table: spans.page_table},
-    )
-    return out[:, 0]
-
-
 def _second(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
         return module.flash_attn_varlen_func(
@@ -67,8 +55,9 @@ def _second(module: Any) -> Flash:
             causal=True,
         )
 
-    # It takes no page that is not a multiple of 256.
-    return Flash("flash-attn 2", 256, prompts, partial(_streams, module, "block_table"))
+    # It takes no page that is not a multiple of 256. It splits streams by the table's width, which
+    # in a graph is the longest context, so all of a usual one would fall to the first split.
+    return Flash("flash-attn 2", 256, prompts, None)
 
 
 def _third(module: Any) -> Flash:
@@ -84,7 +73,16 @@ def _third(module: Any) -> Flash:
             causal=True,
         )
 
-    return Flash("flash-attn 3", 128, prompts, partial(_streams, module, "page_table"))
+    def streams(queries: Tensor, pages: Pages, spans: Spans) -> Any:
+        return module.flash_attn_with_kvcache(
+            queries[:, None],
+            pages.keys,
+            pages.values,
+            cache_seqlens=spans.lengths,
+            page_table=spans.page_table,
+        )[:, 0]
+
+    return Flash("flash-attn 3", 128, prompts, streams)
 
 
 def _fourth(module: Any) -> Flash:
