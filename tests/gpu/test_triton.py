@@ -66,6 +66,13 @@ def test_each_kernel_matches_the_reference_with_an_8_bit_cache(operation, cache,
         trial(lambda *given: right(*map(swapped, given)))
 
 
+def test_kernels_are_tried_on_the_workers_own_gpu(monkeypatch):
+    current, second = [], torch.device("cuda:1")
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    Trials(*SHAPES["odd"], Formats(torch.bfloat16), second)
+    assert current == [second]
+
+
 def test_attention_at_the_edges_of_pages_and_tiles():
     edges = [1, 15, 16, 17, 42, 43, 64, 65, 130]
     trials().attention(

@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tasuki.kernels.pages import PageMemory
+from tasuki.kernels.tensors.stream import activate
 from tasuki.transfer.interface import Unusable, consecutive, outcome
 from tasuki.wire.v1 import worker_pb2 as pb
 
@@ -41,6 +41,7 @@ class Agent:
         for variable, value in (UCX_DEFAULTS | devices).items():
             os.environ.setdefault(variable, value)
         block = memory.block
+        activate(block.device)
         try:
             nixl = importlib.import_module("nixl")
             self.nixl = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False))
@@ -53,11 +54,11 @@ class Agent:
         self.advertised = pb.NixlMemory(
             agent=metadata, address=block.data_ptr(), size=block.nbytes, gpu=block.device.index
         )
-        self._links: Counter[str] = Counter()
+        self._peers: dict[object, str] = {}  # by link
         self._readers = 0  # peers that may be reading our pages now
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
         self._reads: list[tuple[Any, Future[Any]]] = []
-        threading.Thread(target=self._serve, name="nixl", daemon=True).start()
+        threading.Thread(target=self._serve, args=[block.device], name="nixl", daemon=True).start()
 
     def submit(self, work: Callable[[], Any], *, transfer: bool = False) -> Future[Any]:
         """For a `transfer`, `work` gives its handle, and the future ends only when it does."""
@@ -65,15 +66,15 @@ class Agent:
         self._jobs.put((work, future, transfer))
         return future
 
-    def meet(self, peer: pb.Identity) -> None:
-        """On the agent's thread. A link can be opened again before its old reads have ended."""
-        self._links[peer.id] += 1
+    def meet(self, link: object, peer: pb.Identity) -> None:
+        """On the agent's thread. A peer can be met again before its old link's reads have ended."""
         self.nixl.add_remote_agent(peer.nixl.agent)
+        self._peers[link] = peer.id
 
-    def part(self, peer: pb.Identity) -> None:
-        self._links -= Counter([peer.id])
-        if not self._links[peer.id]:
-            self.nixl.remove_remote_agent(peer.id)
+    def part(self, link: object) -> None:
+        """It may be called twice, or for a link that never met its peer."""
+        if (peer := self._peers.pop(link, None)) and peer not in self._peers.values():
+            self.nixl.remove_remote_agent(peer)
 
     @contextmanager
     def attentive(self) -> Iterator[None]:
@@ -84,7 +85,8 @@ class Agent:
         finally:
             self._readers -= 1
 
-    def _serve(self) -> None:
+    def _serve(self, device: torch.device) -> None:
+        activate(device)  # on a thread with no CUDA context, UCX silently does without NVLink
         while True:
             with suppress(Empty):
                 pause = BUSY_POLL_S if self._reads or self._readers else IDLE_POLL_S
@@ -154,11 +156,11 @@ class NixlTransport:
 
     async def close(self) -> None:
         """The peer is forgotten once its last read has ended, which is not waited for."""
-        agent, peer, reads = self._agent, self._peer, self._reads
+        agent, reads = self._agent, self._reads
 
         def forget(_: object = None) -> None:
             if not reads:
-                agent.submit(lambda: agent.part(peer))
+                agent.submit(lambda: agent.part(self))
 
         for read in list(reads):
             read.add_done_callback(forget)
@@ -169,7 +171,7 @@ class NixlTransport:
         found = torch.zeros_like(expected)
 
         def prepare() -> Any:
-            self._agent.meet(self._peer)
+            self._agent.meet(self, self._peer)
             return nixl.register_memory(found)
 
         registered = await asyncio.wrap_future(self._agent.submit(prepare))

@@ -36,6 +36,7 @@ from tasuki.kernels.tensors.operations import (
     Spans,
 )
 from tasuki.kernels.tensors.paging import Cells, PageLayout
+from tasuki.kernels.tensors.stream import activate
 
 # Each is of the largest value in its row. Rounding stays well below; a wrong index is far above.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -68,6 +69,7 @@ class Trials:
         formats: Formats,
         device: torch.device,
     ) -> None:
+        activate(device)
         self._delta = shape.delta
         self._widths = widths
         self._page_size = page_size

@@ -10,6 +10,12 @@ from torch import Tensor
 from tasuki.kernels.interface import Sampled
 
 
+def activate(device: torch.device) -> None:
+    """Triton and UCX use the calling thread's current GPU, wherever their tensors are."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Never waits for the device, and `array` may be changed as soon as this returns."""
     host = torch.from_numpy(array)
@@ -79,7 +85,7 @@ class CudaStream:
         self._capturing = torch.cuda.Stream(device)
 
     def activate(self) -> None:
-        torch.cuda.set_device(self.device)
+        activate(self.device)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         torch.cuda.synchronize(self.device)
