@@ -27,6 +27,14 @@ class Matcher:
         reason = self._matcher.get_error().partition("\n")[0]
         return reason and f"the grammar is too complex to follow: {reason}"
 
+    @property
+    def spoiled(self) -> bool:
+        """Copies share one lexer, which grows with every answer and fails for good at its limit.
+        The grammar must then be compiled again."""
+        probe = self._fresh.deep_copy()
+        probe.compute_bitmask()
+        return probe.is_error()
+
     def copy(self) -> "Matcher":
         """At the start."""
         return Matcher(self._fresh)
@@ -42,11 +50,11 @@ class Matcher:
         self._read += len(unread)
         matcher = self._matcher
         matcher.consume_tokens(unread)
-        taken = matcher.try_consume_tokens(list(guessed)) if guessed else 0
-        bits, failed = matcher.compute_bitmask(), matcher.is_error()
-        if guessed and (failed or not matcher.rollback(taken)):  # a guess must not fail the answer
-            self._matcher, self._read = self._fresh.deep_copy(), 0
-        return bytes(len(bits)) if failed else bits
+        if guessed:  # on a copy, since llguidance keeps a mask that a rollback has made wrong
+            matcher = matcher.deep_copy()
+            matcher.try_consume_tokens(list(guessed))
+        bits = matcher.compute_bitmask()
+        return bytes(len(bits)) if matcher.is_error() else bits
 
 
 class Grammars:
