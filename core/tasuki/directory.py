@@ -91,8 +91,10 @@ class Directory:
                 socket_connect_timeout=DEADLINE_S,
                 retry=Retry(NoBackoff(), 0),
             )
+            # The URL's options win over arguments, and ours are bytes whatever it says.
+            pool.connection_kwargs.update(decode_responses=False, encoding="utf-8")
             pool.connection_class(**pool.connection_kwargs)  # checks the options, and no more
-        except (ValueError, TypeError):
+        except Exception:  # each option has its own way to fail, and some quote the URL
             raise StartupError(
                 "--redis must be like redis://:PASSWORD@HOST:6379, or rediss:// with ssl options. "
                 "Percent-encode any punctuation in the password"

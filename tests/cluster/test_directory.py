@@ -94,6 +94,12 @@ async def test_a_registration_counts_only_if_it_was_signed_with_the_secret(redis
         assert (ours.listed, theirs.listed) == ({B}, {A})
 
 
+async def test_a_url_that_asks_for_text_replies_works_all_the_same(redis):
+    async with Watched(f"{redis.url}?decode_responses=True&encoding=utf-16") as it:
+        await it.directory.publish(A, {}, True)
+        await until(lambda: it.listed == {A})
+
+
 async def test_a_frozen_redis_gives_no_hint_and_is_not_asked_again_at_once(redis):
     async with Watched(redis.url) as it:
         await it.directory.publish(A, having(NAMES[:9]), True)
@@ -123,7 +129,14 @@ async def test_rediss_checks_the_certificate_and_the_password(tmp_path):
 
 @pytest.mark.parametrize(
     "url",
-    ["localhost:6379", "http://host", "redis://host?ssl_ca_certs=x", "redis://:hush@host:port"],
+    [
+        "localhost:6379",
+        "http://host",
+        "redis://host?ssl_ca_certs=x",
+        "redis://:hush@host:port",
+        "rediss://host?ssl_cert_reqs=maybe",
+        "redis://host?retry=3",
+    ],
 )
 def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(StartupError, match="--redis must be like") as caught:
