@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -38,11 +39,14 @@ def test_no_batch_makes_a_kernel_compile_again_after_warm_up(launches):
     assert Counter(name for name, _ in forms) == expected
 
 
+def compiling(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+
+
 @pytest.mark.parametrize(("architecture", "kibibytes"), [(80, 163), (86, 99), (90, 227)])
 def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", dry_run.__name__, str(architecture), str(kibibytes << 10)]
-    output = subprocess.check_output(command, env=environment, text=True)
+    output = compiling("-m", dry_run.__name__, str(architecture), str(kibibytes << 10))
     built = list(map(json.loads, output.splitlines()))
     assert {each["kernel"] for each in built} == KERNELS | {"_recur", "_grouped"} | (
         {"_quantize"} if architecture == 90 else set()
@@ -52,3 +56,20 @@ def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes)
         if each["kernel"] == "_attention" and each["type"] == "*bf16":
             product = "wgmma" if architecture == 90 and each["BLOCK_ROWS"] >= 64 else "mma.sync"
             assert each[product] and each["cp.async"], "tensor cores, and loads that run ahead"
+
+
+RECURRENCE = """
+from tests.support.dry_run import *
+
+with recorded_launches() as launches:
+    launch_steps(MODELS["qwen3.5-moe"], Gpu(108, 227 << 10))
+launch = next(each for each in launches if each[0].__name__ == "_recur")
+source = ASTSource(launch[0], *specialisation(*launch)[:2])
+print(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ttir"])
+"""
+
+
+def test_the_recurrence_finds_a_tokens_row_in_64_bits():
+    """The interpreter counts tokens with Python's integers, so only compiled code can show it."""
+    types = re.findall(r"arith\.muli %token\w*, %\w+ : (\w+)", compiling("-c", RECURRENCE))
+    assert set(types) == {"i64"}

@@ -89,7 +89,9 @@ def _recur(
     )
     tl.debug_barrier()  # every thread has read the cell before any writes it
     while sequence >= 0:
-        for token in range(tl.load(starts + sequence), tl.load(starts + sequence + 1)):
+        # In 64 bits: a large step's rows can have more than 2 ** 31 elements.
+        start, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
+        for token in range(start, end):
             row = x + token * (CHANNELS + HEADS * (DIM + 2))
             query, qs = _convolve(row + q_channel, taps + q_channel, CHANNELS, is_key, qs)
             key, ks = _convolve(row + k_channel, taps + k_channel, CHANNELS, is_key, ks)
