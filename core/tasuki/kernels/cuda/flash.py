@@ -41,18 +41,18 @@ def installed() -> Iterator[Flash]:
             log.warning("kernels not used", package=distribution, why="; ".join(problems))
 
 
+def _causal(function: Any, queries: Tensor, pages: Pages, spans: Spans, **own: Any) -> Any:
+    common = {"cu_seqlens_q": spans.starts, "max_seqlen_q": spans.longest_query, "causal": True}
+    return function(queries, pages.keys, pages.values, **common, **own)
+
+
 def _second(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
-        return module.flash_attn_varlen_func(
-            queries,
-            pages.keys,
-            pages.values,
-            cu_seqlens_q=spans.starts,
+        return _causal(
+            *(module.flash_attn_varlen_func, queries, pages, spans),
             cu_seqlens_k=spans.context_starts,
-            max_seqlen_q=spans.longest_query,
             max_seqlen_k=spans.longest_context,
             block_table=spans.page_table,
-            causal=True,
         )
 
     # It takes no page that is not a multiple of 256. It splits streams by the table's width, which
@@ -61,42 +61,26 @@ def _second(module: Any) -> Flash:
 
 
 def _third(module: Any) -> Flash:
+    attend = module.flash_attn_with_kvcache
+
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
-        return module.flash_attn_with_kvcache(
-            queries,
-            pages.keys,
-            pages.values,
-            cu_seqlens_q=spans.starts,
-            cache_seqlens=spans.lengths,
-            max_seqlen_q=spans.longest_query,
-            page_table=spans.page_table,
-            causal=True,
-        )
+        own = {"cache_seqlens": spans.lengths, "page_table": spans.page_table}
+        return _causal(attend, queries, pages, spans, **own)
 
     def streams(queries: Tensor, pages: Pages, spans: Spans) -> Any:
-        return module.flash_attn_with_kvcache(
-            queries[:, None],
-            pages.keys,
-            pages.values,
-            cache_seqlens=spans.lengths,
-            page_table=spans.page_table,
-        )[:, 0]
+        own = {"cache_seqlens": spans.lengths, "page_table": spans.page_table}
+        return attend(queries[:, None], pages.keys, pages.values, **own)[:, 0]
 
     return Flash("flash-attn 3", 128, prompts, streams)
 
 
 def _fourth(module: Any) -> Flash:
     def prompts(queries: Tensor, pages: Pages, spans: Spans) -> Any:
-        out, _ = module.flash_attn_varlen_func(
-            queries,
-            pages.keys,
-            pages.values,
-            cu_seqlens_q=spans.starts,
+        out, _ = _causal(
+            *(module.flash_attn_varlen_func, queries, pages, spans),
             seqused_k=spans.lengths,
-            max_seqlen_q=spans.longest_query,
             max_seqlen_k=spans.longest_context,
             page_table=spans.page_table,
-            causal=True,
         )
         return out
 

@@ -26,7 +26,7 @@ from tasuki.kernels.tensors.operations import NO_SLOT, Operations
 from tasuki.kernels.tensors.ops import TensorOps
 from tasuki.kernels.tensors.paging import Pool
 from tasuki.kernels.tensors.scoring import begin_scoring
-from tasuki.kernels.tensors.stream import Stream, upload
+from tasuki.kernels.tensors.stream import Stream, activate, upload
 
 
 def buckets(sequences: int) -> list[int]:
@@ -60,7 +60,7 @@ class TensorModel:
         self._graphs = {size: self._capture(size) for size in reversed(self._buckets)}
 
     def forward(self, batch: Batch) -> Tensor:
-        self._stream.activate()
+        activate(self._stream.device)
         rows, graph, padding = len(batch.tokens), None, 0
         if self._graphs and leading_streams(batch) == rows:
             size = self._buckets[bisect_left(self._buckets, rows)]

@@ -49,9 +49,6 @@ class Stream(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def activate(self) -> None:
-        """Make this the device on which the calling thread launches kernels."""
-
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that does `work` again, on the same memory and with the same shapes."""
 
@@ -66,9 +63,6 @@ class PlainStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def activate(self) -> None:
-        """Each operation follows its tensors."""
-
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
@@ -79,13 +73,10 @@ class PlainStream:
 class CudaStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.activate()
+        activate(device)
         # Only one graph runs at a time, so all can use the same memory for their activations.
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capturing = torch.cuda.Stream(device)
-
-    def activate(self) -> None:
-        activate(self.device)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         torch.cuda.synchronize(self.device)
