@@ -171,3 +171,19 @@ def test_endings_and_defaults_are_gathered_from_every_file(copy):
     found = read_text_files(folder)
     assert (found.eos_tokens, found.special_tokens["eos_token"]) == ([5, 6, 7], "<|end|>")
     assert (found.sampling_defaults, found.chat_template) == ({"top_p": 0.9}, "newer")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("generation_config.json", {"top_p": "N/A"}, "top_p in generation_config.json .* 'N/A'"),
+        ("generation_config.json", {"eos_token_id": ["2"]}, "eos_token_id in generation_config"),
+        ("config.json", {"eos_token_id": 2.0}, "eos_token_id in config.json .*: 2.0"),
+        ("tokenizer_config.json", {"chat_template": ["one line", "another"]}, "chat_template"),
+    ],
+)
+def test_a_mistyped_setting_is_named(copy, file, changes, cause):
+    folder = copy("llama")
+    edit_json(folder / file, **changes)
+    with pytest.raises(StartupError, match=cause):
+        read_text_files(folder)

@@ -22,11 +22,12 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+GENERATION = "generation_config.json"
 DESCRIPTIONS = [
     CONFIG,
     INDEX,
     TOKENIZER,
-    "generation_config.json",
+    GENERATION,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

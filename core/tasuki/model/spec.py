@@ -162,7 +162,7 @@ def _stated(values: Config) -> Config:
 
 def _refuse_unsupported(config: Config) -> None:
     if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
-        raise StartupError(f"activation {activation} is not supported")
+        raise StartupError(f"activation {activation!r} is not supported")
     for name, harmless in (
         ("attn_logit_softcapping", ()),
         ("use_bidirectional_attention", (False, "vision")),
