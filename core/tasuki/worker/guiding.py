@@ -24,7 +24,10 @@ class Guides:
 
     async def make(self, grammar: str) -> Matcher:
         """Those who ask for one grammar are answered in order."""
-        return (await self._compiled(grammar)).copy()
+        if (compiled := await self._compiled(grammar)).spoiled:
+            self._compiled.cache_clear()
+            compiled = await self._compiled(grammar)
+        return compiled.copy()
 
     def _compile(self, grammar: str) -> asyncio.Future[Matcher]:
         if not self._grammars:

@@ -10,6 +10,12 @@ from torch import Tensor
 from tasuki.kernels.interface import Sampled
 
 
+def activate(device: torch.device) -> None:
+    """Triton and UCX use the calling thread's current GPU, wherever their tensors are."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """Never waits for the device, and `array` may be changed as soon as this returns."""
     host = torch.from_numpy(array)
@@ -43,9 +49,6 @@ class Stream(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def activate(self) -> None:
-        """Make this the device on which the calling thread launches kernels."""
-
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A function that does `work` again, on the same memory and with the same shapes."""
 
@@ -60,9 +63,6 @@ class PlainStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def activate(self) -> None:
-        """Each operation follows its tensors."""
-
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
@@ -73,13 +73,10 @@ class PlainStream:
 class CudaStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.activate()
+        activate(device)
         # Only one graph runs at a time, so all can use the same memory for their activations.
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._capturing = torch.cuda.Stream(device)
-
-    def activate(self) -> None:
-        torch.cuda.set_device(self.device)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         torch.cuda.synchronize(self.device)
