@@ -30,7 +30,7 @@ class Scraping:
             workers.update((name, member.identity.role) for member in team.members.values())
         redis = {(): not gateway.directory.problem} if gateway.directory else {}
         families = [
-            *gateway.metrics.registry.collect(),
+            *gateway.metrics.collect(),
             reading(
                 "open_requests", "Choices that are admitted and not ended.", {(): gateway.open}
             ),
