@@ -80,11 +80,16 @@ class Answer:
         elif len(self._unsent) >= self._most_unsent:
             self.fail(ClientGone("the client stopped reading"))
 
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: Exception) -> ApiError:
+        """Unless it has ended. Returns what the client is to be told of the error."""
+        told = self.arrival.explain(error)
         if not self._outcome:
-            written, finish = self.usage.completion_tokens, error.code or "error"
-            self.metrics.failed(error, written)
-            self._end(error, finish=finish, why=str(error), completion_tokens=written)
+            written = self.usage.completion_tokens
+            self.metrics.failed(told, written)
+            self._end(told, error=told, finish=told.code or "error", completion_tokens=written)
+        elif told is not error:  # it was all written, but could not be made into a reply
+            self.metrics.count_error(told)
+        return told
 
     def close(self) -> None:
         """The front has finished with it. If it had not ended, the work is cancelled."""

@@ -2,12 +2,14 @@
 
 import secrets
 import time
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import structlog
 
 from tasuki.monitoring.traces import as_parent, begin_span, end_span
+from tasuki_gateway.errors import ApiError
 
 log = structlog.get_logger()
 
@@ -26,6 +28,19 @@ class Arrival:
     def log(self, event: str, **facts: Any) -> None:
         log.info(event, **self._facts, **facts)
 
-    def end(self, event: str, **facts: Any) -> None:
-        self.log(event, **facts)
-        end_span(self._span, facts.get("why"), **self._facts, **facts)
+    def explain(self, error: Exception) -> ApiError:
+        """What the client is told. A fault of our own is logged, without its message, which could
+        quote the request."""
+        if isinstance(error, ApiError):
+            return error
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        stack = f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
+        log.error("internal error", **self._facts, exception=stack)
+        return ApiError("internal error")
+
+    def end(self, event: str, error: ApiError | None = None, **facts: Any) -> None:
+        """Spans go to another system, so they get not even our own words."""
+        if error:
+            facts |= {"cause": error.cause} | ({"param": error.param} if error.param else {})
+        self.log(event, **facts, **({"why": error.why} if error else {}))
+        end_span(self._span, facts.get("cause"), **self._facts, **facts)

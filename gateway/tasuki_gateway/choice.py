@@ -25,7 +25,7 @@ class Audience(Protocol):
 
     def add(self, deltas: list[Delta]) -> None: ...
 
-    def fail(self, error: ApiError) -> None: ...
+    def fail(self, error: Exception) -> ApiError: ...
 
 
 class Choice:
@@ -72,7 +72,8 @@ class Choice:
         if news == "token":
             self._write(update)
         elif news == "error":
-            self.audience.fail(ApiError(f"the worker could not go on: {update.error}"))
+            problem, _, detail = update.error.partition(": ")
+            self.audience.fail(ApiError(f"the worker could not go on: {problem}", quoting=detail))
         elif score := score_from_wire(update.prompt_score):
             self._prompt_logprobs.append(self.scribe.logprob(score))
 

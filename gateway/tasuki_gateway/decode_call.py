@@ -50,7 +50,10 @@ class DecodeCall:
         if choice := self.choices.get(update.id):
             if update.finish or update.error:  # so that it is not cancelled too
                 self._forget(update.id)
-            choice.receive(update)
+            try:
+                choice.receive(update)
+            except Exception as error:  # which must not end the other answers on this call
+                choice.audience.fail(error)
 
     def _cancel(self, id: str) -> None:
         if id in self.choices:

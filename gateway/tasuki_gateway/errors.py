@@ -1,9 +1,12 @@
 """The errors that a client sees. Each has one status on either front.
 
-Messages never quote the prompt: they are logged, and some clients classify errors by their words.
+A message is logged, so it has only our own words. Whatever may repeat the request, such as another
+library's complaint, is given as `quoting`, which only the client sees.
 """
 
 from grpc import StatusCode
+
+LONGEST_QUOTE = 200
 
 
 class ApiError(Exception):
@@ -12,8 +15,10 @@ class ApiError(Exception):
     type = "server_error"
     code: str | None = None
 
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, param: str | None = None, quoting: str = "") -> None:
+        quote = quoting[:LONGEST_QUOTE].encode(errors="replace").decode()
+        super().__init__(f"{message}: {quote}" if quote else message)
+        self.why = message
         self.param = param
 
     @property
@@ -29,8 +34,8 @@ class BadRequest(ApiError):
 
 
 class BadField(BadRequest):
-    def __init__(self, param: str, problem: str) -> None:
-        super().__init__(f"{param}: {problem}", param)
+    def __init__(self, param: str, problem: str, quoting: str = "") -> None:
+        super().__init__(f"{param}: {problem}", param, quoting)
 
 
 class ContextExceeded(BadRequest):

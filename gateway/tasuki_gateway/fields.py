@@ -80,7 +80,7 @@ def load_json(text: str | bytes | bytearray, param: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadField(param, f"is not valid JSON: {error}") from None
+        raise BadField(param, "is not valid JSON", str(error)) from None
 
 
 def largest_field(body: bytearray) -> str:

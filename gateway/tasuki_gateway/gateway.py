@@ -13,7 +13,7 @@ from tasuki_gateway.answer import Answer
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.ask import Ask
 from tasuki_gateway.choice import Choice
-from tasuki_gateway.errors import BadField, Overloaded, Unavailable, UnknownModel
+from tasuki_gateway.errors import ApiError, BadField, Overloaded, Unavailable, UnknownModel
 from tasuki_gateway.fleet import Fleet
 from tasuki_gateway.keys import Keys
 from tasuki_gateway.member import Member
@@ -89,6 +89,13 @@ class Gateway:
             sending = self._in_background(self._send_others(team, others))
             others[-1][0].placed("", sending.cancel)
         return answer
+
+    def refuse(self, arrival: Arrival, error: Exception) -> ApiError:
+        """Ends a request that has no answer. Returns what the client is to be told."""
+        told = arrival.explain(error)
+        self.metrics.refused(told)
+        arrival.end("refused", told)
+        return told
 
     @contextmanager
     def using(self, name: str, tenant: str) -> Iterator[ServedModel]:
@@ -195,16 +202,17 @@ class Gateway:
             for group in groups:
                 team.send(group, group[0].request, *await self._route(team, group[0].request))
                 await asyncio.sleep(0)
-        except Unavailable as error:
+        except Exception as error:
             groups[0][0].audience.fail(error)
 
     async def _move(self, team: Team, choice: Choice, drained: bool) -> None:
-        request = choice.remainder()
         try:
+            request = choice.remainder()
             chosen, wanted = await self._route(team, request)
+            choice.moved(chosen.decode.id, drained)
+            team.send([choice], request, chosen, wanted)
         except Unavailable:
             why = "the worker stopped, and no other could finish the answer"
             choice.audience.fail(Unavailable(why))
-        else:
-            choice.moved(chosen.decode.id, drained)
-            team.send([choice], request, chosen, wanted)
+        except Exception as error:
+            choice.audience.fail(error)

@@ -1,5 +1,6 @@
 """The public gRPC service, with health and reflection."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
@@ -16,7 +17,7 @@ from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_Generatio
 from tasuki_gateway.answer import Answer, reply
 from tasuki_gateway.apis import generation
 from tasuki_gateway.arrival import Arrival
-from tasuki_gateway.errors import ApiError, Unauthenticated
+from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
 from tasuki_gateway.gateway import Gateway
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
@@ -70,49 +71,68 @@ class GenerationService(GenerationServicer):
         async with self._answering(request, context) as answer:
             async for piece in answer.pieces():
                 for response in await reply(partial(generation.events, answer.arrival.id), piece):
-                    await context.write(response)
+                    await _write(context, response)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        async with _translating_errors(context):
+        async with self._explaining(context):
             served = self._gateway.models()
         models = [pb.Model(id=name, max_model_len=model.context) for name, model in served.items()]
         return pb.ListModelsResponse(models=models)
 
     async def Tokenize(self, request: pb.GenerateRequest, context: Any) -> pb.TokenIds:
-        async with _translating_errors(context):
+        async with self._explaining(context):
             with self._gateway.using(request.model, self._tenant(context)) as model:
                 return pb.TokenIds(ids=await model.tokenize(generation.read(request)))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
-        async with _translating_errors(context):
+        async with self._explaining(context):
             with self._gateway.using(request.model, self._tenant(context)) as model:
                 return pb.DetokenizeResponse(text=await model.detokenize(list(request.ids), "ids"))
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))
 
+    def _arrival(self, context: Any) -> Arrival:
+        return Arrival(SERVICE, dict(context.invocation_metadata()), self._tenant(context))
+
     @asynccontextmanager
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
-        metadata = dict(context.invocation_metadata())
-        arrival = Arrival(SERVICE, metadata, self._tenant(context))
-        async with _translating_errors(context):
+        arrival = self._arrival(context)
+        try:
+            answer = await self._gateway.start(arrival, generation.read(request))
+        except asyncio.CancelledError:
+            self._gateway.refuse(arrival, ClientGone("the client left"))
+            raise
+        except Exception as error:
+            await _abort(context, self._gateway.refuse(arrival, error), arrival)
+        with closing(answer):
             try:
-                answer = await self._gateway.start(arrival, generation.read(request))
-            except ApiError as error:
-                self._gateway.metrics.refused(error)
-                arrival.end("refused", status=error.grpc_status.name, why=str(error))
-                raise
-            with closing(answer):
                 yield answer
+            except Exception as error:
+                await _abort(context, answer.fail(error), arrival)
+
+    @asynccontextmanager
+    async def _explaining(self, context: Any) -> AsyncIterator[None]:
+        """For a call that asks for no answer, and so is recorded only if the fault is ours."""
+        try:
+            yield
+        except ApiError as error:
+            await context.abort(error.grpc_status, str(error))
+        except Exception as error:
+            arrival = self._arrival(context)
+            await _abort(context, self._gateway.refuse(arrival, error), arrival)
 
 
-@asynccontextmanager
-async def _translating_errors(context: Any) -> AsyncIterator[None]:
+async def _write(context: Any, response: pb.GenerateResponse) -> None:
     try:
-        yield
-    except ApiError as error:
-        await context.abort(error.grpc_status, str(error))
+        await context.write(response)
+    except Exception:  # of several private kinds, when the caller hangs up during a write
+        raise ClientGone("the client left") from None
+
+
+async def _abort(context: Any, error: ApiError, arrival: Arrival) -> None:
+    await context.abort(error.grpc_status, str(error), (("x-request-id", arrival.id),))

@@ -36,7 +36,10 @@ class Metrics:
         self.cached_tokens = self._count("cached_tokens", "Of those, computed by nobody.")
         self.completion_tokens = self._count("completion_tokens", "Tokens that were written.")
         self._refusals = Counter(
-            "tasuki_refusals", "Requests that were not admitted.", ["cause"], registry=self._registry
+            "tasuki_refusals",
+            "Requests that were not admitted.",
+            ["cause"],
+            registry=self._registry,
         )
         for cause in CAUSES:  # a series that began at 1 would show no rate
             self._refusals.labels(cause)
@@ -101,4 +104,7 @@ class ModelMetrics:
             self._answers["cancelled"].inc()
         else:
             self._answers["error"].inc()
-            self._errors[error.cause].inc()
+            self.count_error(error)
+
+    def count_error(self, error: ApiError) -> None:
+        self._errors[error.cause].inc()

@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from msgspec import Struct
@@ -36,6 +37,8 @@ from tasuki_gateway.http.sending import (
     error_response,
 )
 
+Endpoint = Callable[[Request], Awaitable[Response]]
+
 BYTES_FOR_EACH_VALUE = 16
 APIS = {
     "/v1/chat/completions": chat.API,
@@ -47,19 +50,25 @@ APIS = {
 
 def make_app(gateway: Gateway, options: GatewayOptions, collect: Collect) -> Starlette:
     front = HttpFront(gateway, options)
-    posts = {path: partial(front.generate, api) for path, api in APIS.items()}
+    posts: dict[str, Endpoint] = {
+        **{path: partial(front.generate, api) for path, api in APIS.items()},
+        "/v1/messages/count_tokens": front.count_tokens,
+        "/tokenize": front.tokenize,
+        "/detokenize": front.detokenize,
+    }
+    gets: dict[str, Endpoint] = {
+        "/tokenizer_info": front.tokenizer_info,
+        "/v1/models": front.models,
+        "/v1/models/{name:path}": front.model,
+        "/status": front.status,
+        "/metrics": partial(_metrics, collect),
+    }
     routes = [
-        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
-        Route("/v1/messages/count_tokens", front.count_tokens, methods=["POST"]),
-        Route("/tokenize", front.tokenize, methods=["POST"]),
-        Route("/detokenize", front.detokenize, methods=["POST"]),
-        Route("/tokenizer_info", front.tokenizer_info),
-        Route("/v1/models", front.models),
-        Route("/v1/models/{name:path}", front.model),
-        Route("/status", front.status),
-        Route("/metrics", partial(_metrics, collect)),
+        Route(path, partial(front.explaining, path, endpoint), methods=[method])
+        for method, endpoints in (("POST", posts), ("GET", gets))
+        for path, endpoint in endpoints.items()
     ]
-    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
+    handlers = {HTTPException: _no_such_route}
     public = [Route("/health", front.health), *page_routes()]
     guard = Middleware(RequireKey, gateway, {route.path for route in public})
     return Starlette(routes=routes + public, exception_handlers=handlers, middleware=[guard])
@@ -94,16 +103,24 @@ class HttpFront:
         self._gateway = gateway
         self._options = options
 
+    async def explaining(self, path: str, endpoint: Endpoint, request: Request) -> Response:
+        """A request that asks for no answer is recorded only if the fault is ours."""
+        try:
+            return await endpoint(request)
+        except ApiError as error:
+            return error_response(_api_at(path), error)
+        except Exception as error:
+            arrival = _arrival(path, request)
+            told = self._gateway.refuse(arrival, error)
+            return _with_id(error_response(_api_at(path), told), arrival)
+
     async def generate(self, api: Api, request: Request) -> Response:
-        arrival = Arrival(f"POST {request.scope['path']}", request.headers, request.scope["tenant"])
+        arrival = _arrival(request.scope["path"], request)
         try:
             response = await self._start(api, request, arrival)
-        except ApiError as error:
-            self._gateway.metrics.refused(error)
-            arrival.end("refused", status=error.http_status, why=str(error))
-            response = error_response(api, error)
-        response.raw_headers.append((b"x-request-id", arrival.id.encode()))
-        return response
+        except Exception as error:
+            response = error_response(api, self._gateway.refuse(arrival, error))
+        return _with_id(response, arrival)
 
     async def count_tokens(self, request: Request) -> Response:
         ask = messages_input.read_uncapped(await self._read_json(request))
@@ -150,7 +167,10 @@ class HttpFront:
         body = await self._read_json(request)
         ask, delivery = api.read(body), parse(body, openai.Delivery)
         answer = await self._gateway.start(arrival, ask)
-        replies = api.replies(answer, ask, body)
+        try:
+            replies = api.replies(answer, ask, body)
+        except Exception as error:
+            return error_response(api, answer.fail(error))
         if delivery.stream:
             return EventStreamResponse(answer, api, replies, self._options.sse_keep_alive)
         return AnswerResponse(answer, api, replies)
@@ -183,9 +203,17 @@ def _api_at(path: str) -> Api:
     return messages.API if path.startswith("/v1/messages") else chat.API
 
 
-async def _explain(request: Request, error: Exception) -> Response:
-    api = _api_at(request.url.path)
-    if isinstance(error, HTTPException):
-        body = api.error_body(BadRequest(f"{error.detail}: {request.method} {request.url.path}"))
-        return JsonResponse(body, error.status_code, error.headers)
-    return error_response(api, error if isinstance(error, ApiError) else ApiError("internal error"))
+def _arrival(path: str, request: Request) -> Arrival:
+    return Arrival(f"{request.method} {path}", request.headers, request.scope["tenant"])
+
+
+def _with_id(response: Response, arrival: Arrival) -> Response:
+    response.raw_headers.append((b"x-request-id", arrival.id.encode()))
+    return response
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    body = _api_at(path).error_body(BadRequest(error.detail, quoting=f"{request.method} {path}"))
+    return JsonResponse(body, error.status_code, error.headers)

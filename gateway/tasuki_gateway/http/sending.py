@@ -64,8 +64,8 @@ class AnswerResponse(Response):
             response: Response = JsonResponse(
                 await reply(self._replies.whole, await self._answer.whole())
             )
-        except ApiError as error:
-            response = error_response(self._api, error)
+        except Exception as error:
+            response = error_response(self._api, self._answer.fail(error))
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
 
@@ -92,8 +92,8 @@ class EventStreamResponse(AnswerResponse):
                     closing = events if named else events + DONE
                 else:
                     await self._send_more(send, events)
-        except ApiError as error:
-            closing = _events(self._replies.failure(error), named)
+        except Exception as error:
+            closing = _events(self._replies.failure(self._answer.fail(error)), named)
         finally:
             keeping_alive.cancel()
         await send({"type": "http.response.body", "body": closing})

@@ -74,7 +74,7 @@ class ChatTemplate:
             if add_generation_prompt and turns and turns[-1].role == "tool":
                 prompt = self._reopened(prompt, variables)
         except Exception as error:  # a template is a program, and may raise anything
-            raise BadField(param, f"the model's chat template refused them: {error}") from None
+            raise BadField(param, "the model's chat template refused them", str(error)) from None
         if not self._shows_user:
             raise BadField(param, "the model's chat template leaves out what the user wrote")
         return prompt

@@ -13,7 +13,6 @@ from tasuki_gateway.text import schemas
 ANY_TEXT = "/(?s:.*)/"
 # Between JSON's tokens: a space, or a new line with its indent. More would let a model loop there.
 WHITESPACE = r"\x20|\x0A[\x20\x09]{0,24}"
-LONGEST_COMPLAINT = 200
 LARGEST = 8 << 20  # some formats repeat a schema for each parameter that refers to it
 
 
@@ -76,5 +75,5 @@ def check(grammar: str, param: str) -> None:
         lines = (
             line.strip() for line in str(error).splitlines() if not re.match(r"\s*\d*\s*\|", line)
         )
-        reason = re.sub(r"at \d+\(\d+\): ", "", " ".join(lines))[:LONGEST_COMPLAINT]
-        raise BadField(param, f"cannot be followed: {reason}") from None
+        reason = re.sub(r"at \d+\(\d+\): ", "", " ".join(lines))
+        raise BadField(param, "cannot be followed", reason) from None
