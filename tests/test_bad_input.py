@@ -106,6 +106,11 @@ BAD = [
         for fields, param in (
             ({"previous_response_id": "resp_1"}, "previous_response_id"),
             ({"n": 2}, "n"),
+            (
+                {"text": {"format": {"type": "json_schema", "schema": {"title": "\ud83d"}}}}
+                | {"tools": [{"name": "f"}], "tool_choice": "required"},
+                "text.format",
+            ),
             ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
             ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
             ({"input": "a" * 70_000}, "input"),
@@ -144,6 +149,20 @@ def test_bad_fields_are_named_beside_a_healthy_stream(scripted, stream):
         error = refusal(scripted, route, body | {"stream": stream})
         assert error["param"] == param and error["message"].startswith(param)
     assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 400
+
+
+def test_a_schema_that_overflows_the_grammar_compilers_stack_is_only_refused(scripted):
+    def chain(length):
+        links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+        return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
+
+    healthy = scripted.openai.completions.create(model="", prompt="0", max_tokens=1000, stream=True)
+    error = refusal(scripted, COMPLETIONS, {"prompt": "A", "guided_json": chain(5000)})
+    assert error["param"] == "guided_json" and "too deeply" in error["message"]
+    forced = tool(parameters=chain(1200)) | {"tool_choice": "required"}
+    assert refusal(scripted, CHAT, forced)["param"] == "tools"
+    assert scripted.text("0", guided_json=chain(100), max_tokens=3) == "123"
+    assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 100
 
 
 @pytest.mark.parametrize(

@@ -151,3 +151,10 @@ def test_shapes_logprobs_biases_and_tokenizing(smol, stub):
     for choice in (answer, *answer.other_choices):
         assert [each.token for each in choice.logprobs] == [*ids, 500, 500]
         assert [x.logprob if x.HasField("logprob") else None for x in choice.logprobs] == expected
+
+
+@pytest.mark.parametrize("method", ["Generate", "GenerateStream", "ListModels"])
+def test_bytes_that_are_not_a_message_are_the_callers_fault(scripted, method):
+    with grpc.insecure_channel(scripted.grpc_address) as channel:
+        call = channel.unary_stream(f"/{SERVICE}/{method}")(b"\xff")
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -1,7 +1,9 @@
 """Metrics, probes and traces."""
 
+import json
 import os
 import signal
+import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tasuki.wire.v1.generation_pb2 import GenerateRequest
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
-from tests.support.cluster import Cluster, free_port, patched
+from tasuki_gateway.latency import Latency, percentiles
+from tasuki_gateway.metrics import Metrics, ModelMetrics
+from tests.support.cluster import Cluster, Gateway, free_port, patched
 from tests.support.server import Client, Server, refusal, wait_for
 
 KEY, PROMPT = "a-key", "a private prompt " * 6
@@ -147,6 +151,123 @@ def test_a_request_is_one_trace_through_three_services(watched, collector):
     assert reply["x-request-id"] in everything
     assert "private" not in everything and KEY not in everything
     assert watched.call("/v1/completions", {"prompt": "W"}, {"traceparent": "junk"})[0] == 200
+
+
+def span_of(collector, request):
+    def found():
+        scopes = (s for x in collector.exports for p in x.resource_spans for s in p.scope_spans)
+        spans = (span for scope in scopes for span in scope.spans)
+        return [span for span in spans if request in str(span) and not span.parent_span_id]
+
+    (span,) = wait_for(found)
+    return span, {each.key: each.value.string_value for each in span.attributes}
+
+
+def test_only_the_client_is_shown_what_a_refusal_quotes(watched, collector):
+    status, headers, text = watched.call(
+        "/v1/completions", {"prompt": "W", "guided_regex": "(private"}
+    )
+    assert status == 400 and "private" in text
+    span, facts = span_of(collector, headers["x-request-id"])
+    assert (facts["tasuki.cause"], facts["tasuki.param"]) == ("invalid_request", "guided_regex")
+    assert span.status.message == "invalid_request" and "tasuki.why" not in facts
+    assert watched.logged(event="refused", why="guided_regex: cannot be followed")
+    assert "private" not in str(span) + watched.log
+
+
+# A gateway that raises in each stage, for a request that has the stage's name as its stop string.
+FAULTY = """
+from tasuki.cli import main
+from tasuki_gateway.apis import completions, generation
+from tasuki_gateway.prompts import Prompter
+from tasuki_gateway.text.writer import TextWriter
+
+def spoil(owner, name, applies):
+    sound = getattr(owner, name)
+    def spoilt(*given, **named):
+        if applies(*given):
+            raise KeyError("pri" + "vate")
+        return sound(*given, **named)
+    setattr(owner, name, spoilt)
+
+spoil(Prompter, "tokenize", lambda _, ask: "reading" in ask.options.stops)
+spoil(TextWriter, "write", lambda writer, _: "writing" in writer._stops)
+spoil(completions.CompletionReplies, "__init__", lambda *given: "opening" in given[2].options.stops)
+spoil(completions.CompletionReplies, "_content", lambda _, __, said, ___: "Z" in said.text)
+spoil(generation, "_response", lambda _, __, said: "Z" in said.text)
+main()
+"""
+
+
+def test_a_fault_of_our_own_is_an_internal_error_of_that_request_alone(scripted_folder, collector):
+    traces = f"http://127.0.0.1:{collector.server_port}/v1/traces"
+    environment = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+
+    def over_http(route, **fields):
+        status, headers, text = gateway.call(route, fields)
+        last = json.loads(text.split("data: ")[-1])
+        assert last["error"]["message"] == "internal error" and (status == 500 or fields["stream"])
+        return headers["x-request-id"]
+
+    def over_grpc(method, **fields):
+        with grpc.insecure_channel(gateway.grpc_address) as channel:
+            call = channel.unary_stream(f"/tasuki.wire.v1.Generation/{method}")
+            replies = call(GenerateRequest(**fields).SerializeToString())
+            with pytest.raises(grpc.RpcError):
+                list(replies)
+        assert (replies.code(), replies.details()) == (grpc.StatusCode.INTERNAL, "internal error")
+        return dict(replies.trailing_metadata())["x-request-id"]
+
+    with Cluster() as cluster:
+        worker = cluster.worker("decode", scripted_folder)
+        options = *cluster.options, "--otlp-traces-endpoint", traces
+        gateway = Gateway(*options, program=[sys.executable, "-c", FAULTY], env=environment)
+        try:
+            gateway.sees(worker)
+            healthy = gateway.openai.completions.create(
+                model="", prompt="0", max_tokens=1000, temperature=0, stream=True
+            )
+            failed = [over_http("/tokenize", prompt="A", stop="reading")]
+            failed.append(over_grpc("Tokenize", prompt="A", stop=["reading"]))
+            for stage in ("reading", "opening", "writing", "replying"):
+                fields = {"prompt": "Y", "stop": [stage], "max_tokens": 1}
+                failed += [over_http("/v1/completions", **fields, stream=x) for x in (False, True)]
+                if stage != "opening":
+                    failed += [over_grpc(x, **fields) for x in ("Generate", "GenerateStream")]
+            assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 100
+            found = Scrape(gateway)
+            assert found("refusals_total", cause="internal") == 6
+            assert found("errors_total", cause="internal") == 10
+            assert found("answers_total", finish="cancelled") == found("open_requests") == 0
+            for request in failed:
+                (logged,) = gateway.logged(event="internal error", request=request)
+                assert logged["exception"].endswith("KeyError")
+                assert "private" not in str(span_of(collector, request))
+            assert "private" not in gateway.log
+        finally:
+            gateway.openai.close()
+            gateway.stop()
+
+
+def test_the_live_latencies_are_of_the_whole_minute_however_busy():
+    busy, quiet = Latency(), Latency()
+    for tick in range(100_000):  # 100 s, of which 40 to 42 are slow and those before slower
+        busy.add(tick / 1000, 9 if tick < 40_000 else 0.5 if tick < 42_000 else 0.02)
+    found = percentiles([busy, quiet], now=99.5)
+    assert found["count"] == pytest.approx(60_000, abs=1000)
+    assert 20 <= found["p50"] <= 20.4 and 500 <= found["p99"] <= 510
+    assert percentiles([busy], now=103)["p99"] == found["p50"]
+    assert percentiles([busy], now=161) == percentiles([], now=0)
+    assert percentiles([], now=0) == {"p50": None, "p99": None, "count": 0}
+
+
+def test_a_histograms_buckets_count_all_that_is_no_greater():
+    every = Metrics()
+    for seconds in (0, 0.001, 0.00101, 10**6):
+        ModelMetrics(every, "m").next_token(1, seconds)
+    (gaps,) = (each for each in every.collect() if each.name == "tasuki_token_gap_seconds")
+    counts = {sample.labels.get("le"): sample.value for sample in gaps.samples}
+    assert [counts[top] for top in ("0.001", "0.0015", "196.608", "+Inf")] == [2, 3, 3, 4]
 
 
 def test_status_has_recent_latencies_and_each_workers_last_progress(scripted):

@@ -2,14 +2,13 @@
 
 import secrets
 import time
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import structlog
 
 from tasuki.monitoring.traces import as_parent, begin_span, end_span
-from tasuki_gateway.errors import ApiError
+from tasuki_gateway.errors import ApiError, stack_of
 
 log = structlog.get_logger()
 
@@ -29,13 +28,10 @@ class Arrival:
         log.info(event, **self._facts, **facts)
 
     def explain(self, error: Exception) -> ApiError:
-        """What the client is told. A fault of our own is logged, without its message, which could
-        quote the request."""
+        """What the client is told. A fault of our own is logged."""
         if isinstance(error, ApiError):
             return error
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        stack = f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
-        log.error("internal error", **self._facts, exception=stack)
+        log.error("internal error", **self._facts, exception=stack_of(error))
         return ApiError("internal error")
 
     def end(self, event: str, error: ApiError | None = None, **facts: Any) -> None:

@@ -4,6 +4,8 @@ A message is logged, so it has only our own words. Whatever may repeat the reque
 library's complaint, is given as `quoting`, which only the client sees.
 """
 
+import traceback
+
 from grpc import StatusCode
 
 LONGEST_QUOTE = 200
@@ -36,6 +38,7 @@ class BadRequest(ApiError):
 class BadField(BadRequest):
     def __init__(self, param: str, problem: str, quoting: str = "") -> None:
         super().__init__(f"{param}: {problem}", param, quoting)
+        self.parts = param, problem, quoting[:LONGEST_QUOTE]
 
 
 class ContextExceeded(BadRequest):
@@ -81,6 +84,12 @@ class Unavailable(ApiError):
 class ClientGone(ApiError):
     grpc_status = StatusCode.CANCELLED
     code = "cancelled"
+
+
+def stack_of(error: Exception) -> str:
+    """For the log of a fault of our own: without its message, which could quote the request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
 
 
 _CODED = ContextExceeded, UnknownModel, Unauthenticated, Overloaded, Unavailable, ClientGone

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -34,7 +35,9 @@ class GrpcFront:
         guard = Guard(
             self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"
         )
-        self.server = grpc.aio.server(interceptors=[guard], options=[*TOLERATE_PINGS, *options])
+        self.server = grpc.aio.server(
+            interceptors=[guard, RefuseJunk()], options=[*TOLERATE_PINGS, *options]
+        )
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(gateway), self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -56,6 +59,25 @@ class GrpcFront:
             self._gateway.metrics.refused(error)
             return False
         return True
+
+
+class RefuseJunk(grpc.aio.ServerInterceptor):
+    """Left to grpc, bytes that are not a message would be UNKNOWN, with a traceback in the log."""
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if not handler or handler.request_streaming:
+            return handler
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+        async def reading(content: bytes, context: Any) -> Any:
+            try:
+                request = handler.request_deserializer(content)
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
+            return await getattr(handler, kind)(request, context)
+
+        return handler._replace(request_deserializer=None, **{kind: reading})
 
 
 class GenerationService(GenerationServicer):

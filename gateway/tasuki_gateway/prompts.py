@@ -8,7 +8,7 @@ from tasuki_gateway.ask import Ask, Calling, Chat, PastCall, Prompt, Turn, as_ar
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.fields import check_json, check_unicode
 from tasuki_gateway.text.chat import ChatTemplate
-from tasuki_gateway.text.grammar import answer_grammar
+from tasuki_gateway.text.isolation import GrammarMaker
 from tasuki_gateway.text.parser import Markup
 from tasuki_gateway.text.vocabulary import Vocabulary
 
@@ -88,10 +88,11 @@ def is_guided(ask: Ask) -> bool:
     return forced or any(tool.strict for tool in tools) or 0 < len(tools) < len(chat.tools)
 
 
-def grammar_of(ask: Ask, markup: Markup | None) -> str:
+def grammar_of(ask: Ask, markup: Markup | None, maker: GrammarMaker) -> str:
+    if ask.shape:
+        check_json(ask.shape.value, ask.shape.param)
     forced = isinstance(ask.input, Chat) and ask.input.tool_choice.mode is Calling.REQUIRED
-    markup = markup or Markup()
-    return answer_grammar(ask.shape, markup, markup.tools, forced) if is_guided(ask) else ""
+    return maker.make(ask.shape, markup or Markup(), forced) if is_guided(ask) else ""
 
 
 def characters_of(ask: Ask) -> int:

@@ -19,6 +19,7 @@ from tasuki_gateway.errors import BadField, ContextExceeded
 from tasuki_gateway.fields import parse
 from tasuki_gateway.prompts import Prompter, characters_of, effort_of, grammar_of, is_guided
 from tasuki_gateway.text.chat import ChatTemplate
+from tasuki_gateway.text.isolation import GrammarMaker
 from tasuki_gateway.text.parser import Markup, Parser
 from tasuki_gateway.text.scribe import Scribe
 from tasuki_gateway.text.vocabulary import Vocabulary, numbers
@@ -59,6 +60,7 @@ class ServedModel:
         if description.HasField("chat_template"):
             self.template = ChatTemplate(description.chat_template, special)
         self._prompter = Prompter(self._vocabulary, self.template, special.get("bos_token"))
+        self._grammars = GrammarMaker()
         self._eos = self._spellings.endings(description.eos_tokens, special.get("eos_token"))
 
     async def make_orders(self, id: str, ask: Ask, tenant: str) -> list[list[Order]]:
@@ -91,7 +93,8 @@ class ServedModel:
         prompted = self._prompter.tokenize(ask)
         for prompt in prompted.prompts:
             self._check_prompt(prompt, ask.param)
-        grammar, sampling = grammar_of(ask, prompted.markup), self._sampling(options)
+        grammar = grammar_of(ask, prompted.markup, self._grammars)
+        sampling = self._sampling(options)
         self._check_size(ask, prompted.prompts, grammar)
         # A grammar ends its answer by allowing nothing else.
         endings = () if options.ignore_eos and not grammar else self._eos

@@ -1,6 +1,7 @@
 """The body of POST /v1/responses, as an ask. Nothing is stored, so it has the whole history."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -65,8 +66,8 @@ def read(body: Json) -> Ask:
     if isinstance(fields.input, str):
         turns.append(Turn("user", openai.text_of(fields.input, "input")))
     else:
-        for index, item in enumerate(fields.input):
-            _add_item(turns, parse(item, _Item, f"input[{index}]"), f"input[{index}]")
+        items = (_turn(item, f"input[{index}]") for index, item in enumerate(fields.input))
+        turns += _joined(filter(None, items))
     if not turns:
         raise BadField("input", "has no message")
     variables = openai.thinking_variables(fields.reasoning.effort if fields.reasoning else None)
@@ -76,41 +77,34 @@ def read(body: Json) -> Ask:
     return Ask(options, chat, "input", shape, fields.top_logprobs or 0 if scored else None)
 
 
-def _add_item(turns: list[Turn], item: _Item, param: str) -> None:
-    """An assistant's reasoning, text and calls are items in a row, and one turn."""
+def _turn(given: Any, param: str) -> Turn | None:
+    item = parse(given, _Item, param)
     if item.type == "reasoning":
         parts = item.content if isinstance(item.content, list) and item.content else item.summary
-        _add_to_assistant(turns, Turn("assistant", "", "\n".join(x.text or "" for x in parts)))
-    elif item.type in CALLS:
+        return Turn("assistant", "", "\n".join(x.text or "" for x in parts))
+    if item.type in CALLS:
         if not item.name:
             raise BadField(f"{param}.name", "is required")
         arguments = item.arguments if item.type == "function_call" else {"input": item.input}
         call = PastCall(item.call_id, qualified(item.name, item.namespace), arguments)
-        _add_to_assistant(turns, Turn("assistant", "", calls=(call,)))
-    elif item.type in RESULTS:
-        turns.append(
-            Turn("tool", openai.text_of(item.output, f"{param}.output"), call_id=item.call_id)
-        )
-    elif item.type == "message":
+        return Turn("assistant", "", calls=(call,))
+    if item.type in RESULTS:
+        return Turn("tool", openai.text_of(item.output, f"{param}.output"), call_id=item.call_id)
+    if item.type == "message":
         if not item.role:
             raise BadField(f"{param}.role", "is required")
-        turn = Turn(item.role, openai.text_of(item.content, f"{param}.content"))
-        if item.role == "assistant":
-            _add_to_assistant(turns, turn)
-        else:
-            turns.append(turn)
-    elif not item.type.endswith(("_call", "_output")):  # of hosted tools, which are left out
-        raise BadField(f"{param}.type", "is not supported: send the item itself")
+        return Turn(item.role, openai.text_of(item.content, f"{param}.content"))
+    if item.type.endswith(("_call", "_output")):  # of hosted tools, which are left out
+        return None
+    raise BadField(f"{param}.type", "is not supported: send the item itself")
 
 
-def _add_to_assistant(turns: list[Turn], more: Turn) -> None:
-    if not (turns and turns[-1].role == "assistant"):
-        turns += [more] if more.content or more.reasoning or more.calls else []
-        return
-    last = turns[-1]
-    turns[-1] = replace(
-        last,
-        content="\n\n".join(filter(None, (last.content, more.content))),
-        reasoning="\n\n".join(filter(None, (last.reasoning, more.reasoning))),
-        calls=last.calls + more.calls,
-    )
+def _joined(turns: Iterable[Turn]) -> Iterator[Turn]:
+    """An assistant's reasoning, text and calls are items in a row, and one turn."""
+    for role, group in groupby(turns, lambda turn: turn.role):
+        if role != "assistant":
+            yield from group
+        elif row := [x for x in group if x.content or x.reasoning or x.calls]:
+            content = "\n\n".join(x.content for x in row if x.content)
+            reasoning = "\n\n".join(x.reasoning for x in row if x.reasoning)
+            yield Turn(role, content, reasoning, tuple(call for x in row for call in x.calls))

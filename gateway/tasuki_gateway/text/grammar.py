@@ -7,7 +7,7 @@ from llguidance import regex_to_lark
 
 from tasuki_gateway.ask import Shape, Tool
 from tasuki_gateway.errors import BadField
-from tasuki_gateway.fields import Json, check_json
+from tasuki_gateway.fields import Json
 from tasuki_gateway.text import schemas
 from tasuki_gateway.text.call_formats import CallFormat
 from tasuki_gateway.text.gemma_grammar import gemma_arguments
@@ -55,7 +55,6 @@ def _grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], forced:
 
 
 def _shape(rules: Rules, shape: Shape) -> str:
-    check_json(shape.value, shape.param)
     if shape.kind == "json":
         return rules.json(shape.value, lenient=False)
     if shape.kind == "regex":

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from tasuki_gateway.fields import Json
@@ -15,6 +15,7 @@ ENFORCED_FORMATS |= {"ipv4", "ipv6"}
 NAMED_PARTS = {"properties", "patternProperties", "$defs", "definitions"}
 PARTS = {*COMBINERS, "items", "prefixItems", "additionalProperties"}
 DEEPEST_REFERENCE, WIDEST = 3, 8  # which bound the work on a schema that refers to itself
+MOST_STEPS, STEPS_A_PART = 4000, 10  # in finding forms, where each property is a step
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
 TYPE_NAMES = {
     bool: {"boolean"},
@@ -56,7 +57,7 @@ def without_limits(schema: Json) -> Json:
 def closed(schema: Json | None) -> Json:
     """A tool's, with no parameters but its own, or a weak model would invent some."""
     whole: Json = {"type": "object"} | (schema or {"properties": {}})
-    (own,) = _forms({key: whole.get(key) for key in ("properties", "required")}, whole, 0)
+    own = _own_form(whole)
     combined = whole.keys() & {*COMBINERS, "$ref", "patternProperties"}
     if "properties" in whole and not combined and own.required <= own.properties.keys():
         whole.setdefault("additionalProperties", False)
@@ -83,7 +84,26 @@ class Form(NamedTuple):
 
 
 def forms(root: Json | None) -> list[Form]:
-    return _forms(root, root or {}, 0)
+    """It runs between tokens, so beyond a bounded effort the other parts are passed over."""
+    steps = 0
+
+    def of(schema: Any, depth: int) -> list[Form]:
+        nonlocal steps
+        if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE or steps > MOST_STEPS:
+            return [Form({}, frozenset())]
+        own = _own_form(schema)
+        steps += STEPS_A_PART + len(own.properties) + len(own.required)
+        if steps > MOST_STEPS:
+            return [own]
+        every = [[own]]
+        for part in (*listed(schema.get("allOf"))[:WIDEST], *referred(schema, root or {})):
+            every.append(of(part, depth + 1))
+        for key in ("anyOf", "oneOf"):
+            if parts := listed(schema.get(key))[:WIDEST]:
+                every.append([form for part in parts for form in of(part, depth + 1)])
+        return list(map(_joined, islice(product(*every), WIDEST)))
+
+    return of(root, 0)
 
 
 def parameter(among: list[Form], key: str) -> Any:
@@ -106,23 +126,15 @@ def typed(text: str, schema: Any, root: Json | None) -> str:
         value = json.loads(written, parse_constant=int)  # which refuses NaN
     except (ValueError, RecursionError):
         value = text
-    types = _types(schema, root or {}, 0)
+    types = _types(schema, root or {})
     fits = not isinstance(value, str) and (types & TYPE_NAMES[type(value)] or "string" not in types)
     return written if fits else json.dumps(text, ensure_ascii=False)
 
 
-def _forms(schema: Any, root: Json, depth: int) -> list[Form]:
-    if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE:
-        return [Form({}, frozenset())]
+def _own_form(schema: Json) -> Form:
     known, required = schema.get("properties"), listed(schema.get("required"))
     names = frozenset(name for name in required if isinstance(name, str))
-    every = [[Form(known if isinstance(known, dict) else {}, names)]]
-    for part in (*listed(schema.get("allOf"))[:WIDEST], *referred(schema, root)):
-        every.append(_forms(part, root, depth + 1))
-    for key in ("anyOf", "oneOf"):
-        if parts := listed(schema.get(key))[:WIDEST]:
-            every.append([form for part in parts for form in _forms(part, root, depth + 1)])
-    return list(map(_joined, islice(product(*every), WIDEST)))
+    return Form(known if isinstance(known, dict) else {}, names)
 
 
 def _joined(parts: tuple[Form, ...]) -> Form:
@@ -136,13 +148,16 @@ def _joined(parts: tuple[Form, ...]) -> Form:
     return Form(properties, frozenset[str]().union(*(part.required for part in parts)))
 
 
-def _types(schema: Any, root: Json, depth: int) -> set[str]:
-    if not isinstance(schema, dict) or depth > DEEPEST_REFERENCE:
-        return set()
-    types = {x for x in listed(schema.get("type")) if isinstance(x, str)}
-    types.update(*(TYPE_NAMES[type(value)] for value in listed(schema.get("enum"))))
-    parts = [*referred(schema, root), *(x for key in COMBINERS for x in listed(schema.get(key)))]
-    return types.union(*(_types(part, root, depth + 1) for part in parts[:WIDEST]))
+def _types(schema: Any, root: Json) -> set[str]:
+    types, level = set[str](), [schema]
+    for _ in range(DEEPEST_REFERENCE + 1):
+        distinct, level = {id(x): x for x in level if isinstance(x, dict)}.values(), []
+        for each in distinct:
+            types.update(x for x in listed(each.get("type")) if isinstance(x, str))
+            types.update(*(TYPE_NAMES[x] for x in set(map(type, listed(each.get("enum"))))))
+            parts = (x for key in COMBINERS for x in listed(each.get(key)))
+            level += islice(chain(referred(each, root), parts), WIDEST)
+    return types
 
 
 def referred(schema: Json, root: Json) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -44,16 +45,19 @@ def in_plain_words(turns: Sequence[Turn], tools: Sequence[Json]) -> list[Turn]:
 
 def one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
     """Each later call of a turn goes just before its result."""
-    waiting: list[Turn] = []
+    waiting: dict[int, Turn] = {}
+    places: dict[str, deque[int]] = {}  # in `waiting`, by id
     for turn in turns:
         if turn.role != "tool":
-            yield from waiting
-            waiting = [Turn("assistant", "", calls=(call,)) for call in turn.calls[1:]]
-        elif asking := next((x for x in waiting if x.calls[0].id == turn.call_id != ""), None):
-            waiting.remove(asking)
-            yield asking
+            yield from waiting.values()
+            waiting, places = {}, {}
+            for at, call in enumerate(turn.calls[1:]):
+                waiting[at] = Turn("assistant", "", calls=(call,))
+                places.setdefault(call.id, deque()).append(at)
+        elif turn.call_id and (asking := places.get(turn.call_id)):
+            yield waiting.pop(asking.popleft())
         yield replace(turn, calls=turn.calls[:1])
-    yield from waiting
+    yield from waiting.values()
 
 
 def with_strays_recast(turns: Sequence[Turn]) -> Iterator[Turn]:
