@@ -1,12 +1,20 @@
 """A bad request is refused by field, before any stream begins, and disturbs no other."""
 
+import asyncio
 import functools
+import http.client
 import json
 import math
+import socket
 
 import openai
 import pytest
+from starlette.applications import Starlette
+from starlette.requests import Request
 
+from tasuki_gateway.errors import BadField
+from tasuki_gateway.http import bodies
+from tasuki_gateway.http import server as http_server
 from tests.support.server import HELLO
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -178,6 +186,47 @@ def test_a_huge_body_is_refused(scripted):
     assert refusal(scripted, CHAT, {"messages": HELLO, "x": [0] * 300_000})["param"] == "x"
 
 
+def test_headers_cannot_go_on_for_ever(scripted):
+    host, port = scripted.url.removeprefix("http://").split(":")
+    client = socket.create_connection((host, int(port)), timeout=30)
+    with client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * (32 << 20))
+    assert scripted.call("/health", headers={"X": "a" * 60_000})[0] == 200
+
+
+async def test_a_body_that_never_ends_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_WAIT_S", 0)
+    with pytest.raises(BadField, match="not complete"):
+        await bodies.read_json(Request({"type": "http"}, asyncio.Event().wait), 100)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/compl"])
+async def test_a_connection_is_idle_until_its_headers_are_whole(monkeypatch, sent):
+    monkeypatch.setattr(http_server, "IDLE_CONNECTION_S", 0.05)
+    server = http_server.HttpServer(Starlette(), tls=None)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname(), timeout=30) as client:
+            client.sendall(sent)
+            serving = asyncio.create_task(server.serve([listener]))
+            assert await asyncio.to_thread(client.recv, 1) == b""
+        server.should_exit = True
+        await serving
+
+
+def test_an_offer_to_upgrade_is_passed_over(scripted):
+    connection = http.client.HTTPConnection(scripted.url.removeprefix("http://"), timeout=30)
+    for manner, padding in (("Upgrade, HTTP2-Settings", 2 << 20), ("Upgrade, close", 0)):
+        body = json.dumps({"prompt": "W", "temperature": 0}) + " " * padding
+        connection.request("POST", COMPLETIONS, body, {"Connection": manner, "Upgrade": "h2c"})
+        assert json.load(connection.getresponse())["choices"][0]["text"] == "XYZ"
+    connection.close()
+
+
+def test_a_grammar_that_becomes_too_complex_is_the_clients_fault(scripted):
+    body = {"prompt": "A", "guided_regex": "((a{1,100}){1,100}){1,100}b", "logit_bias": {97: 100}}
+    assert "too complex" in refusal(scripted, COMPLETIONS, body | {"max_tokens": 30})["message"]
+
+
 def test_unknown_models_and_routes_are_not_found(scripted):
     with pytest.raises(openai.NotFoundError) as caught:
         scripted.openai.chat.completions.create(model="gpt-4", messages=HELLO)
@@ -203,6 +252,7 @@ def test_hints_nulls_and_unknown_fields_are_tolerated(scripted):
     extras = {"user": "u", "store": False, "metadata": {}, "tools": [], "n": 1.0, "\ud83d": 1}
     extras |= {"stop": None, "logprobs": None, "seed": 2**64 - 1, "top_k": -1.0, "novel": [1]}
     extras |= {"response_format": {"type": "text"}, "max_tokens": 10**30, "stream_options": None}
+    extras |= {"kv_transfer_params": {"do_remote_prefill": True, "remote_engine_id": "other"}}
     history = [
         {"role": "assistant", "content": None, "name": "x"},
         {"role": "user", "content": "W"},

@@ -1,12 +1,17 @@
 """Answers through the whole server, from a model whose every token is scripted."""
 
+import asyncio
 import http.client
 import json
 import time
+from types import SimpleNamespace
 
 import openai
 import pytest
 
+from tasuki_gateway.apis import completions
+from tasuki_gateway.deltas import Piece
+from tasuki_gateway.http.sending import EventStreamResponse
 from tests.support.server import Server, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -136,3 +141,35 @@ def test_a_client_that_stops_reading_is_cancelled_and_delays_nobody(scripted_fol
             assert server.text("W") == "XYZ"
             wait_for(lambda: server.logged(why="the client stopped reading"), 60)
             server.settle()
+
+
+async def test_comments_break_a_silence_unless_they_are_switched_off():
+    async def sent_with(keep_alive_s):
+        async def pieces():
+            await asyncio.sleep(0.05)
+            yield Piece([], summary=True)
+
+        async def send(message):
+            sent.append(message.get("body", b""))
+
+        sent, answer = [], SimpleNamespace(pieces=pieces, close=lambda: None)
+        replies = SimpleNamespace(events=lambda _: [])
+        response = EventStreamResponse(answer, completions.API, replies, keep_alive_s)
+        await response({}, asyncio.Event().wait, send)
+        return b"".join(sent)
+
+    assert (await sent_with(0.001)).startswith(b": keep-alive\n\n")
+    assert await sent_with(0) == b"data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 1e-5}, {"temperature": 1e-40}, {"top_p": 0}, {"top_p": 1}]
+)
+def test_the_ends_of_each_range_are_taken(scripted, fields):
+    assert scripted.text("W", **{"temperature": 1} | fields) == "XYZ"
+
+
+def test_logprobs_are_finite_for_tokens_that_a_filter_rules_out(scripted):
+    answer = scripted.complete("AZW", echo=True, logprobs=5, top_k=1, temperature=1)
+    _, *rows = answer["choices"][0]["logprobs"]["top_logprobs"]
+    assert len(rows) == 6 and all(-9999 <= x <= 0 for row in rows for x in row.values())

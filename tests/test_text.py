@@ -11,7 +11,7 @@ from tasuki.model.text_files import read_text_files
 from tasuki.request import Finish
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki_gateway.apis import chat, completions
+from tasuki_gateway.apis import chat, completions, messages_input, responses_input
 from tasuki_gateway.ask import PastCall, Tool, Turn
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.served_model import ServedModel
@@ -129,6 +129,11 @@ async def test_there_is_one_bos_on_every_route(sentencepiece):
     ):
         prompt = await prompt_of(model, **fields)
         assert (prompt[0], prompt.count(1)) == (1, 1)
+    body = {"model": "any", "messages": HELLO, "input": HELLO, "max_tokens": 1}
+    first, *others = [
+        await model.tokenize(api.read(body)) for api in (chat, messages_input, responses_input)
+    ]
+    assert others == [first, first] and first.count(1) == 1
 
 
 async def test_a_tokenizer_saved_with_truncation_cuts_nothing(sentencepiece):

@@ -11,7 +11,7 @@ from tasuki.wire.convert import FINISH_FROM_WIRE, report_from_wire, score_from_w
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.deltas import Delta, Logprob
-from tasuki_gateway.errors import ApiError
+from tasuki_gateway.errors import ApiError, BadRequest
 from tasuki_gateway.metrics import ModelMetrics
 from tasuki_gateway.served_model import Order
 
@@ -72,8 +72,7 @@ class Choice:
         if news == "token":
             self._write(update)
         elif news == "error":
-            problem, _, detail = update.error.partition(": ")
-            self.audience.fail(ApiError(f"the worker could not go on: {problem}", quoting=detail))
+            self.audience.fail(_worker_error(update.error))
         elif score := score_from_wire(update.prompt_score):
             self._prompt_logprobs.append(self.scribe.logprob(score))
 
@@ -108,3 +107,10 @@ class Choice:
             return []
         first = self.request.prompt[0]
         return [Logprob(first, self.scribe.spellings.pieces[first], None), *self._prompt_logprobs]
+
+
+def _worker_error(reported: str) -> ApiError:
+    """A grammar is the client's, and would fail again if the client took it for our fault."""
+    problem, _, detail = reported.partition(": ")
+    kind = BadRequest if problem.startswith("the grammar") else ApiError
+    return kind(f"the worker could not go on: {problem}", quoting=detail)

@@ -83,16 +83,6 @@ def load_json(text: str | bytes | bytearray, param: str) -> Any:
         raise BadField(param, "is not valid JSON", str(error)) from None
 
 
-def largest_field(body: bytearray) -> str:
-    """Its name, found without parsing any value."""
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError):
-        return "body"
-    name = max(fields, key=lambda each: len(fields[each]))
-    return name if name.isidentifier() and len(name) < 64 else "body"
-
-
 def _whole_if_it_is(value: Any) -> Any:
     """JSON has one kind of number, and some clients write 4 as 4.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

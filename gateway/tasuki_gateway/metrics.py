@@ -13,6 +13,7 @@ from tasuki_gateway.deltas import Summary
 from tasuki_gateway.errors import CAUSES, ApiError, ClientGone
 from tasuki_gateway.latency import BUCKETS, WINDOW_S, Latency, percentiles
 
+FAILURES = "unavailable", "internal", "invalid_request"  # the causes, once an answer has begun
 STAGES = "gateway", "queue", "prefill", "transfer", "decode"
 
 
@@ -78,7 +79,7 @@ class ModelMetrics:
         self.next_token = every.token_gaps[model].add
         self._stages = [every.stage.labels(model, stage) for stage in STAGES]
         self._answers = {x: every.answers.labels(model, x) for x in (*Finish, "cancelled", "error")}
-        self._errors = {x: every.errors.labels(model, x) for x in ("unavailable", "internal")}
+        self._errors = {x: every.errors.labels(model, x) for x in FAILURES}
         self._migrations = {x: every.migrations.labels(model, x) for x in ("lost", "drained")}
         self._prompt_tokens = every.prompt_tokens.labels(model)
         self._cached_tokens = every.cached_tokens.labels(model)

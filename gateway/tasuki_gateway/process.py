@@ -2,41 +2,30 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
 import grpc
 import structlog
-import uvicorn
 
 from tasuki import addresses, host
 from tasuki.child import Lifetime, Started, until_stopped
 from tasuki.errors import StartupError
 from tasuki.monitoring.sharing import share_metrics
 from tasuki.monitoring.traces import export_traces
-from tasuki.settings import GatewayOptions, GatewaySettings, Registration
+from tasuki.settings import GatewaySettings, Registration
 from tasuki.wire.channels import internal_server, listen
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.grpc_front import GrpcFront
 from tasuki_gateway.http.app import make_app
+from tasuki_gateway.http.server import HttpServer
 from tasuki_gateway.scraping import Scraping
 from tasuki_gateway.served_model import sampling_defaults
 
 log = structlog.get_logger()
 
-# Longer than clients' pools keep a connection, so that we never close one as it is being reused.
-IDLE_CONNECTION_S = 120
 LAST_WORDS_S = 1.0  # for the events that end open streams to be sent
-
-
-class HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """They are for the whole process, which has two fronts to drain."""
-        yield
 
 
 async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
@@ -49,7 +38,8 @@ async def run_gateway(settings: GatewaySettings, lifetime: Lifetime) -> None:
     scraping = Scraping(gateway, settings)
     siblings = await _offer_metrics(gateway, scraping, settings)
     roster, listener = gateway.fleet.roster, socket.socket(fileno=settings.http_socket)
-    http, grpc_front = _http_server(gateway, options, scraping), GrpcFront(gateway, settings)
+    http = HttpServer(make_app(gateway, options, scraping.everything), options.tls)
+    grpc_front = GrpcFront(gateway, settings)
     await grpc_front.update_health()
     await grpc_front.server.start()
     log.info(
@@ -97,22 +87,6 @@ async def _offer_metrics(
         listen(server, settings.gateways[settings.number], settings.cluster.tls)
         await server.start()
     return server
-
-
-def _http_server(gateway: Gateway, options: GatewayOptions, scraping: Scraping) -> HttpServer:
-    config = uvicorn.Config(
-        make_app(gateway, options, scraping.everything),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        proxy_headers=False,
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=IDLE_CONNECTION_S,
-        ssl_certfile=options.tls.certificate if options.tls else None,
-        ssl_keyfile=options.tls.key if options.tls else None,
-    )
-    return HttpServer(config)
 
 
 async def _keep_health(gateway: Gateway, grpc_front: GrpcFront) -> NoReturn:

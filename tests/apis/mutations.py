@@ -102,7 +102,7 @@ KEYS += ["$defs", "$id", "$schema", "x-guidance", "minProperties", "exclusiveMax
 KEYS += ["role", "content", "name", "tool_calls", "continue_final_message", "echo", "n", "\ud83d"]
 HEADERS = ["Host", "Content-Type", "Content-Encoding", "Authorization", "X-Api-Key", "Expect"]
 HEADERS += ["X-Request-Id", "traceparent", "Upgrade", "Connection", "Accept", "X-Forwarded-For"]
-HEADER_VALUES = ["", "[", "a:b:c", "\xff\xfe", "a" * 9000, "00-" + "0" * 32, "websocket", "gzip"]
+HEADER_VALUES = ["", "[", "a:b:c", "\xff\xfe", "a" * 9000, "00-" + "0" * 32, "upgrade", "gzip"]
 
 
 def _places(value):

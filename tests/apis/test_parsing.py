@@ -15,6 +15,7 @@ from tasuki.request import Finish
 from tasuki_gateway.ask import PastCall, Tool, Turn
 from tasuki_gateway.deltas import gather
 from tasuki_gateway.errors import BadField
+from tasuki_gateway.text import schemas
 from tasuki_gateway.text.call_formats import (
     GEMMA_4,
     HERMES,
@@ -186,6 +187,15 @@ def test_gemma_arguments_may_nest_deeper_than_the_stack():
     nested = "[" * 3000 + "]" * 3000
     calls = written(Markup(None, GEMMA_4, TOOLS), [gemma("g", f"a:{nested}").encode()])[2]
     assert calls == [("g", f'{{"a": {nested}}}')]
+
+
+def test_a_schema_that_refers_to_itself_in_every_way_is_walked_only_so_far(monkeypatch):
+    followed, referred = [], schemas.referred
+    monkeypatch.setattr(schemas, "referred", lambda *given: followed.append(1) or referred(*given))
+    knot = {"properties": {"days": {"$ref": "#"}}, "type": "integer", "$ref": "#"}
+    knot |= dict.fromkeys(schemas.COMBINERS, [{"$ref": "#"}] * 8)
+    calls = written(Markup(None, QWEN_XML, (Tool("f", None, knot),)), [xml(days=3).encode()])[2]
+    assert calls == [("f", '{"days": 3}')] and len(followed) < 500
 
 
 def test_without_parallel_calls_the_first_ends_the_answer():

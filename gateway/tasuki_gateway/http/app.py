@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,14 +21,12 @@ from tasuki_gateway.apis.interface import Api
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.errors import (
     ApiError,
-    BadField,
     BadRequest,
-    BodyTooLarge,
-    ClientGone,
     Unauthenticated,
 )
-from tasuki_gateway.fields import Json, largest_field, load_json, parse
+from tasuki_gateway.fields import Json, parse
 from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.http.bodies import read_json
 from tasuki_gateway.http.page import page_routes
 from tasuki_gateway.http.sending import (
     AnswerResponse,
@@ -39,7 +37,6 @@ from tasuki_gateway.http.sending import (
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-BYTES_FOR_EACH_VALUE = 16
 APIS = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
@@ -176,22 +173,7 @@ class HttpFront:
         return AnswerResponse(answer, api, replies)
 
     async def _read_json(self, request: Request) -> Json:
-        content, limit = bytearray(), self._gateway.largest_body
-        try:
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > limit:
-                    raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
-        except ClientDisconnect:
-            raise ClientGone("the client left") from None
-        # Parsing holds the GIL, and far longer for many small values than for as much text.
-        if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_VALUE):
-            raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
-        if content.count(b",") > most:
-            raise BadField(largest_field(content), f"is too large: a body may have {most} commas")
-        if not isinstance(body := load_json(content, "body"), dict):
-            raise BadField("body", "must be a JSON object")
-        return body
+        return await read_json(request, self._gateway.largest_body)
 
 
 async def _metrics(collect: Collect, request: Request) -> Response:

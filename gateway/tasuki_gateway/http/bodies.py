@@ -1,0 +1,49 @@
+"""A request's body as JSON, within limits."""
+
+import asyncio
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from tasuki_gateway.errors import BadField, BodyTooLarge, ClientGone
+from tasuki_gateway.fields import Json, load_json
+
+BYTES_FOR_EACH_VALUE = 16
+BODY_WAIT_S = 120
+
+
+async def read_json(request: Request, limit: int) -> Json:
+    content = await _read(request, limit)
+    # Parsing holds the GIL, and far longer for many small values than for as much text.
+    if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_VALUE):
+        raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
+    if content.count(b",") > most:
+        raise BadField(_largest_field(content), f"is too large: a body may have {most} commas")
+    if not isinstance(body := load_json(content, "body"), dict):
+        raise BadField("body", "must be a JSON object")
+    return body
+
+
+async def _read(request: Request, limit: int) -> bytearray:
+    content = bytearray()
+    try:
+        async with asyncio.timeout(BODY_WAIT_S):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > limit:
+                    raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
+    except ClientDisconnect:
+        raise ClientGone("the client left") from None
+    except TimeoutError:
+        raise BadField("body", f"was not complete after {BODY_WAIT_S} s") from None
+    return content
+
+
+def _largest_field(body: bytearray) -> str:
+    """Its name, found without parsing any value."""
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return "body"
+    name = max(fields, key=lambda each: len(fields[each]))
+    return name if name.isidentifier() and len(name) < 64 else "body"
