@@ -93,7 +93,7 @@ class Answer:
 
     def close(self) -> None:
         """The front has finished with it. If it had not ended, the work is cancelled."""
-        self.fail(ClientGone("the client left"))
+        self.fail(ClientGone())
 
     def _succeed(self, finish: Finish) -> None:
         if not self._outcome:

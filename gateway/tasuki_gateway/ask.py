@@ -180,10 +180,14 @@ class Chat:
             raise BadField("tools", "two have the same name")
         if not names.issuperset(choice.among or ()):
             raise BadField("tool_choice", "names a tool that is not among `tools`")
-        if choice.mode is Calling.REQUIRED and not self.callable_tools:
+        if self.forces_call and not self.callable_tools:
             raise BadField("tool_choice", "requires a call, but there is no tool to call")
         if self.continued and (self.turns[-1].role != "assistant" or self.turns[-1].calls):
             raise BadField("continue_final_message", "the last message must be an assistant's text")
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice.mode is Calling.REQUIRED
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -85,6 +85,9 @@ class ClientGone(ApiError):
     grpc_status = StatusCode.CANCELLED
     code = "cancelled"
 
+    def __init__(self, message: str = "the client left") -> None:
+        super().__init__(message)
+
 
 def stack_of(error: Exception) -> str:
     """For the log of a fault of our own: without its message, which could quote the request."""

@@ -1,4 +1,4 @@
-"""The workers that the gateway can reach now, by model."""
+"""The workers that the gateway can reach now, by model, and the names of those models."""
 
 import asyncio
 import gc
@@ -13,6 +13,7 @@ from tasuki.settings import ClusterOptions, GatewayOptions, Registration
 from tasuki.wire.channels import CALL_FAILURES, Attachment, attach, describe_failure
 from tasuki.wire.roster import Roster
 from tasuki.wire.v1 import worker_pb2 as pb
+from tasuki_gateway.errors import BadField, Unavailable, UnknownModel
 from tasuki_gateway.member import Member
 from tasuki_gateway.metrics import Metrics, ModelMetrics
 from tasuki_gateway.served_model import ServedModel
@@ -41,6 +42,23 @@ class Fleet:
         self._changed = asyncio.Event()
         self._one_at_a_time = asyncio.Lock()
 
+    def models(self) -> dict[str, ServedModel]:
+        return {name: team.model for name, team in self._listed().items()}
+
+    def find_model(self, name: str) -> tuple[str, Team]:
+        listed = self._listed()
+        # Even if the others have no worker now: an answer must never come from the wrong model.
+        if not name and len(self.teams) > 1:
+            raise BadField(
+                "model", f"is required, since there are several: {', '.join(self.teams)}"
+            )
+        name = name or next(iter(listed))
+        # One whose workers are all restarting is not listed, but a request may wait for it.
+        known = (team for team in self.teams.values() if name in team.model.names)
+        if team := listed.get(name) or next(known, None):
+            return name, team
+        raise UnknownModel("model", f"there is no such model here; use {', '.join(listed)}")
+
     async def changed(self) -> None:
         await self._changed.wait()
 
@@ -51,6 +69,16 @@ class Fleet:
         answers = await asyncio.gather(*asked, return_exceptions=True)
         given = [each for each in answers if isinstance(each, dict)]
         return given, sorted(members.keys() - {each["id"] for each in given})
+
+    def _listed(self) -> dict[str, Team]:
+        """By each of their names. The operator's names apply until a second model is seen."""
+        every = list(self.teams.values())
+        teams = [team for team in every if team.members] or every
+        if not teams:
+            raise Unavailable("no worker has loaded a model yet")
+        if len(every) == 1 and self._options.served_model_names:
+            return dict.fromkeys(self._options.served_model_names, teams[0])
+        return {name: team for team in teams for name in team.model.names}
 
     async def _follow(self, listed: Registration) -> None:
         try:

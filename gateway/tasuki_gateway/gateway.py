@@ -13,7 +13,7 @@ from tasuki_gateway.answer import Answer
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.ask import Ask
 from tasuki_gateway.choice import Choice
-from tasuki_gateway.errors import ApiError, BadField, Overloaded, Unavailable, UnknownModel
+from tasuki_gateway.errors import ApiError, Overloaded, Unavailable
 from tasuki_gateway.fleet import Fleet
 from tasuki_gateway.keys import Keys
 from tasuki_gateway.member import Member
@@ -36,7 +36,6 @@ class Gateway:
         self.metrics = Metrics()
         self.fleet = Fleet(cluster, options, self.metrics, self._move_choices)
         self.draining = self._stopped = False
-        self._options = options
         self.open = 0
         self._answers: set[Answer] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -49,23 +48,6 @@ class Gateway:
     def largest_body(self) -> int:
         contexts = (team.model.context for team in self.fleet.teams.values())
         return max(SMALLEST_BODY_LIMIT, BODY_BYTES_A_TOKEN * max(contexts, default=0))
-
-    def models(self) -> dict[str, ServedModel]:
-        return {name: team.model for name, team in self._listed().items()}
-
-    def find_model(self, name: str) -> tuple[str, Team]:
-        listed = self._listed()
-        # Even if the others have no worker now: an answer must never come from the wrong model.
-        if not name and len(self.fleet.teams) > 1:
-            raise BadField(
-                "model", f"is required, since there are several: {', '.join(self.fleet.teams)}"
-            )
-        name = name or next(iter(listed))
-        # One whose workers are all restarting is not listed, but a request may wait for it.
-        known = (team for team in self.fleet.teams.values() if name in team.model.names)
-        if team := listed.get(name) or next(known, None):
-            return name, team
-        raise UnknownModel("model", f"there is no such model here; use {', '.join(listed)}")
 
     async def start(self, arrival: Arrival, ask: Ask) -> Answer:
         """Every refusal comes from here, before any of the answer. The caller must close it."""
@@ -126,7 +108,7 @@ class Gateway:
                 "chat": model.template is not None,
                 "sampling_defaults": model.sampling_defaults,
             }
-            for name, model in (self.models() if self.fleet.teams else {}).items()
+            for name, model in (self.fleet.models() if self.fleet.teams else {}).items()
         ]
         workers, silent = await self.fleet.statuses()
         return {
@@ -138,16 +120,6 @@ class Gateway:
             "refused_workers": self.fleet.refused,
         }
 
-    def _listed(self) -> dict[str, Team]:
-        """By each of their names. The operator's names apply until a second model is seen."""
-        every = list(self.fleet.teams.values())
-        teams = [team for team in every if team.members] or every
-        if not teams:
-            raise Unavailable("no worker has loaded a model yet")
-        if len(every) == 1 and self._options.served_model_names:
-            return dict.fromkeys(self._options.served_model_names, teams[0])
-        return {name: team for team in teams for name in team.model.names}
-
     def _find_open(self, name: str) -> tuple[str, Team]:
         if self.draining:
             raise Unavailable("this gateway is shutting down")
@@ -155,7 +127,7 @@ class Gateway:
             raise Overloaded(
                 f"the queue is full, with {self.open} requests open: try again shortly"
             )
-        return self.find_model(name)
+        return self.fleet.find_model(name)
 
     def _enter(self, place: ExitStack, team: Team, ticket: Ticket, count: int) -> bool:
         def leave() -> None:

@@ -99,7 +99,7 @@ class GenerationService(GenerationServicer):
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
         async with self._explaining(context):
-            served = self._gateway.models()
+            served = self._gateway.fleet.models()
         models = [pb.Model(id=name, max_model_len=model.context) for name, model in served.items()]
         return pb.ListModelsResponse(models=models)
 
@@ -127,7 +127,7 @@ class GenerationService(GenerationServicer):
         try:
             answer = await self._gateway.start(arrival, generation.read(request))
         except asyncio.CancelledError:
-            self._gateway.refuse(arrival, ClientGone("the client left"))
+            self._gateway.refuse(arrival, ClientGone())
             raise
         except Exception as error:
             await _abort(context, self._gateway.refuse(arrival, error), arrival)
@@ -153,7 +153,7 @@ async def _write(context: Any, response: pb.GenerateResponse) -> None:
     try:
         await context.write(response)
     except Exception:  # of several private kinds, when the caller hangs up during a write
-        raise ClientGone("the client left") from None
+        raise ClientGone from None
 
 
 async def _abort(context: Any, error: ApiError, arrival: Arrival) -> None:

@@ -20,8 +20,8 @@ from tasuki_gateway.gateway import Gateway
 from tasuki_gateway.grpc_front import GrpcFront
 from tasuki_gateway.http.app import make_app
 from tasuki_gateway.http.server import HttpServer
+from tasuki_gateway.sampling import sampling_defaults
 from tasuki_gateway.scraping import Scraping
-from tasuki_gateway.served_model import sampling_defaults
 
 log = structlog.get_logger()
 

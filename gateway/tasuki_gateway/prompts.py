@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tasuki_gateway.ask import Ask, Calling, Chat, PastCall, Prompt, Turn, as_arguments
+from tasuki_gateway.ask import Ask, Chat, PastCall, Prompt, Turn, as_arguments
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.fields import check_json, check_unicode
 from tasuki_gateway.text.chat import ChatTemplate
@@ -47,7 +47,7 @@ class Prompter:
         template, vocabulary = self.template, self.vocabulary
         if template is None or vocabulary is None:
             raise BadField(ask.param, "this model has no chat template: send a prompt instead")
-        if chat.continued and (ask.shape or chat.tool_choice.mode is Calling.REQUIRED):
+        if chat.continued and (ask.shape or chat.forces_call):
             raise BadField(
                 ask.param, "an answer that is continued cannot have a shape or a forced call"
             )
@@ -73,7 +73,7 @@ class Prompter:
         if not (tools or thinking):
             return Prompted([tokens])
         format, parallel = template.call_format if tools else None, chat.tool_choice.parallel
-        guided = bool(ask.shape) or chat.tool_choice.mode is Calling.REQUIRED
+        guided = bool(ask.shape) or chat.forces_call
         return Prompted(
             [tokens], Markup(thinking, format, tuple(tools), parallel, is_guided(ask), guided)
         )
@@ -84,14 +84,16 @@ def is_guided(ask: Ask) -> bool:
     chat = ask.input
     if ask.shape or not isinstance(chat, Chat):
         return bool(ask.shape)
-    tools, forced = chat.callable_tools, chat.tool_choice.mode is Calling.REQUIRED
-    return forced or any(tool.strict for tool in tools) or 0 < len(tools) < len(chat.tools)
+    tools = chat.callable_tools
+    return (
+        chat.forces_call or any(tool.strict for tool in tools) or 0 < len(tools) < len(chat.tools)
+    )
 
 
 def grammar_of(ask: Ask, markup: Markup | None, maker: GrammarMaker) -> str:
     if ask.shape:
         check_json(ask.shape.value, ask.shape.param)
-    forced = isinstance(ask.input, Chat) and ask.input.tool_choice.mode is Calling.REQUIRED
+    forced = isinstance(ask.input, Chat) and ask.input.forces_call
     return maker.make(ask.shape, markup or Markup(), forced) if is_guided(ask) else ""
 
 

@@ -1,23 +1,20 @@
 """The model as the gateway knows it, and the making of an ask into requests for workers."""
 
 import asyncio
-import hashlib
-import secrets
 import time
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from tasuki.errors import StartupError
 from tasuki.model.spellings import Spellings
-from tasuki.request import Request, Sampling
+from tasuki.request import Request
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
-from tasuki_gateway.ask import Ask, Chat, Options, SamplingChoices
+from tasuki_gateway.ask import Ask, Chat
 from tasuki_gateway.errors import BadField, ContextExceeded
-from tasuki_gateway.fields import parse
 from tasuki_gateway.prompts import Prompter, characters_of, effort_of, grammar_of, is_guided
+from tasuki_gateway.sampling import for_choice, sampling_defaults, sampling_of
 from tasuki_gateway.text.chat import ChatTemplate
 from tasuki_gateway.text.isolation import GrammarMaker
 from tasuki_gateway.text.parser import Markup, Parser
@@ -94,7 +91,7 @@ class ServedModel:
         for prompt in prompted.prompts:
             self._check_prompt(prompt, ask.param)
         grammar = grammar_of(ask, prompted.markup, self._grammars)
-        sampling = self._sampling(options)
+        sampling = sampling_of(options, self.sampling_defaults)
         self._check_size(ask, prompted.prompts, grammar)
         # A grammar ends its answer by allowing nothing else.
         endings = () if options.ignore_eos and not grammar else self._eos
@@ -105,7 +102,7 @@ class ServedModel:
                 id=f"{id}-{index}" if index else id,
                 prompt=prompt,
                 max_tokens=min(options.max_tokens or room, room),
-                sampling=_for_choice(sampling, choice),
+                sampling=for_choice(sampling, choice),
                 stop_tokens=frozenset((*endings, *options.stop_token_ids)),
                 tenant=tenant,
                 batch=options.batch,
@@ -173,40 +170,6 @@ class ServedModel:
         if tokens and (min(tokens) < 0 or max(tokens) >= size):
             raise BadField(param, f"token ids must be from 0 to {size - 1}")
 
-    def _sampling(self, options: Options) -> Sampling:
-        chosen = self.sampling_defaults | options.stated()
-        chosen["top_k"] = max(chosen["top_k"], 0)
-        seed = secrets.randbits(64) if options.seed is None else options.seed
-        return Sampling(**chosen, seed=(seed + 2**63) % 2**64 - 2**63)
-
-
-def _for_choice(sampling: Sampling, choice: int) -> Sampling:
-    """The first is the answer that the seed gives alone. The others are no other seed's first."""
-    if not choice:
-        return sampling
-    digest = hashlib.blake2b(b"%d %d" % (sampling.seed, choice), digest_size=8).digest()
-    return replace(sampling, seed=int.from_bytes(digest, signed=True))
-
 
 async def _off_the_loop_if(effort: int, work: Callable[[], Result]) -> Result:
     return await asyncio.to_thread(work) if effort > INLINE_CHARACTERS else work()
-
-
-def sampling_defaults(description: pb.ModelDescription, options: GatewayOptions) -> dict[str, Any]:
-    """The operator's, then the model's, then neutral ones."""
-    known = SamplingChoices.__struct_fields__
-    defaults = {name: value for name, value in asdict(Sampling()).items() if name in known}
-    for origin, values in (
-        ("generation_config.json", dict(description.sampling_defaults)),
-        ("--override-generation-config", options.sampling_defaults),
-    ):
-        if unknown := values.keys() - known:
-            raise StartupError(f"{origin} has {min(unknown)}, but can set only {', '.join(known)}")
-        defaults |= {name: int(x) if x.is_integer() else x for name, x in values.items()}
-    try:
-        return parse(defaults, SamplingChoices).stated()
-    except BadField as error:
-        raise StartupError(
-            f"a sampling default is not valid ({error}). They come from generation_config.json, "
-            "unless --override-generation-config gives others"
-        ) from None

@@ -139,15 +139,16 @@ class HttpFront:
             return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens")})
 
     async def tokenizer_info(self, request: Request) -> Response:
-        _, team = self._gateway.find_model(request.query_params.get("model", ""))
+        _, team = self._gateway.fleet.find_model(request.query_params.get("model", ""))
         return JsonResponse(team.model.special_tokens)
 
     async def models(self, request: Request) -> Response:
-        listed = [openai.model_body(model, name) for name, model in self._gateway.models().items()]
+        served = self._gateway.fleet.models()
+        listed = [openai.model_body(model, name) for name, model in served.items()]
         return JsonResponse({"object": "list", "data": listed})
 
     async def model(self, request: Request) -> Response:
-        name, team = self._gateway.find_model(request.path_params["name"])
+        name, team = self._gateway.fleet.find_model(request.path_params["name"])
         return JsonResponse(openai.model_body(team.model, name))
 
     async def health(self, request: Request) -> Response:

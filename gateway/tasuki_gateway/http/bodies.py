@@ -33,7 +33,7 @@ async def _read(request: Request, limit: int) -> bytearray:
                 if len(content) > limit:
                     raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
     except ClientDisconnect:
-        raise ClientGone("the client left") from None
+        raise ClientGone from None
     except TimeoutError:
         raise BadField("body", f"was not complete after {BODY_WAIT_S} s") from None
     return content
