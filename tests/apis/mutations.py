@@ -149,8 +149,7 @@ def spoilt_request(rng):
     body = spoilt(OPTIONS | body, rng) if rng.random() < 0.3 else OPTIONS | spoilt(body, rng)
     limit = body.get("max_tokens")
     if limit is None or (isinstance(limit, int | float) and limit > 300):
-        body["guided_choice"] = ["a"]  # or a valid request could take minutes
-        body.pop("tool_choice", None)
+        body["max_completion_tokens"] = 9  # or a valid request could take minutes
     return route, body
 
 
