@@ -38,6 +38,7 @@ def either(request, scripted, scripted_folder):
         pytest.param("a", {"max_tokens": 6}, "🌶\ufffd", "length", 6, id="cut inside a character"),
         pytest.param([*b"Hi \xf0\x9f"], {}, "🌶客", "stop", 6, id="prompt ends in a character"),
         pytest.param("d", {}, "\u2028e\x85f", "stop", 8, id="line separators"),
+        pytest.param("\u2029Y", {"echo": True}, "\u2029YZ", "stop", 2, id="a paragraph separator"),
         pytest.param("A", {"stop": ["EFG"]}, "BCD", "stop", 6, id="stop"),
         pytest.param("A", {"stop": "EFX", "max_tokens": 7}, "BCDEFGH", "length", 7, id="near miss"),
         pytest.param(
