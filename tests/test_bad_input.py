@@ -1,12 +1,20 @@
 """A bad request is refused by field, before any stream begins, and disturbs no other."""
 
+import asyncio
 import functools
+import http.client
 import json
 import math
+import socket
 
 import openai
 import pytest
+from starlette.applications import Starlette
+from starlette.requests import Request
 
+from tasuki_gateway.errors import BadField
+from tasuki_gateway.http import bodies
+from tasuki_gateway.http import server as http_server
 from tests.support.server import HELLO
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -106,6 +114,11 @@ BAD = [
         for fields, param in (
             ({"previous_response_id": "resp_1"}, "previous_response_id"),
             ({"n": 2}, "n"),
+            (
+                {"text": {"format": {"type": "json_schema", "schema": {"title": "\ud83d"}}}}
+                | {"tools": [{"name": "f"}], "tool_choice": "required"},
+                "text.format",
+            ),
             ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
             ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
             ({"input": "a" * 70_000}, "input"),
@@ -146,6 +159,20 @@ def test_bad_fields_are_named_beside_a_healthy_stream(scripted, stream):
     assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 400
 
 
+def test_a_schema_that_overflows_the_grammar_compilers_stack_is_only_refused(scripted):
+    def chain(length):
+        links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+        return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
+
+    healthy = scripted.openai.completions.create(model="", prompt="0", max_tokens=1000, stream=True)
+    error = refusal(scripted, COMPLETIONS, {"prompt": "A", "guided_json": chain(5000)})
+    assert error["param"] == "guided_json" and "too deeply" in error["message"]
+    forced = tool(parameters=chain(1200)) | {"tool_choice": "required"}
+    assert refusal(scripted, CHAT, forced)["param"] == "tools"
+    assert scripted.text("0", guided_json=chain(100), max_tokens=3) == "123"
+    assert "".join(chunk.choices[0].text for chunk in healthy) == "1234567890" * 100
+
+
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"null", b'"\xff"', b"[" * 100_000, b"1" * 5000]
 )
@@ -157,6 +184,47 @@ def test_a_huge_body_is_refused(scripted):
     assert refusal(scripted, CHAT, b" " * (4 << 20) + b"{}", 413)["param"] == "body"
     assert refusal(scripted, CHAT, {"messages": HELLO, "x": [[]] * 300_000}, 413)["param"] == "body"
     assert refusal(scripted, CHAT, {"messages": HELLO, "x": [0] * 300_000})["param"] == "x"
+
+
+def test_headers_cannot_go_on_for_ever(scripted):
+    host, port = scripted.url.removeprefix("http://").split(":")
+    client = socket.create_connection((host, int(port)), timeout=30)
+    with client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * (32 << 20))
+    assert scripted.call("/health", headers={"X": "a" * 60_000})[0] == 200
+
+
+async def test_a_body_that_never_ends_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_WAIT_S", 0)
+    with pytest.raises(BadField, match="not complete"):
+        await bodies.read_json(Request({"type": "http"}, asyncio.Event().wait), 100)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/compl"])
+async def test_a_connection_is_idle_until_its_headers_are_whole(monkeypatch, sent):
+    monkeypatch.setattr(http_server, "IDLE_CONNECTION_S", 0.05)
+    server = http_server.HttpServer(Starlette(), tls=None)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname(), timeout=30) as client:
+            client.sendall(sent)
+            serving = asyncio.create_task(server.serve([listener]))
+            assert await asyncio.to_thread(client.recv, 1) == b""
+        server.should_exit = True
+        await serving
+
+
+def test_an_offer_to_upgrade_is_passed_over(scripted):
+    connection = http.client.HTTPConnection(scripted.url.removeprefix("http://"), timeout=30)
+    for manner, padding in (("Upgrade, HTTP2-Settings", 2 << 20), ("Upgrade, close", 0)):
+        body = json.dumps({"prompt": "W", "temperature": 0}) + " " * padding
+        connection.request("POST", COMPLETIONS, body, {"Connection": manner, "Upgrade": "h2c"})
+        assert json.load(connection.getresponse())["choices"][0]["text"] == "XYZ"
+    connection.close()
+
+
+def test_a_grammar_that_becomes_too_complex_is_the_clients_fault(scripted):
+    body = {"prompt": "A", "guided_regex": "((a{1,100}){1,100}){1,100}b", "logit_bias": {97: 100}}
+    assert "too complex" in refusal(scripted, COMPLETIONS, body | {"max_tokens": 30})["message"]
 
 
 def test_unknown_models_and_routes_are_not_found(scripted):
@@ -184,6 +252,7 @@ def test_hints_nulls_and_unknown_fields_are_tolerated(scripted):
     extras = {"user": "u", "store": False, "metadata": {}, "tools": [], "n": 1.0, "\ud83d": 1}
     extras |= {"stop": None, "logprobs": None, "seed": 2**64 - 1, "top_k": -1.0, "novel": [1]}
     extras |= {"response_format": {"type": "text"}, "max_tokens": 10**30, "stream_options": None}
+    extras |= {"kv_transfer_params": {"do_remote_prefill": True, "remote_engine_id": "other"}}
     history = [
         {"role": "assistant", "content": None, "name": "x"},
         {"role": "user", "content": "W"},

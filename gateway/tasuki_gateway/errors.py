@@ -1,9 +1,14 @@
 """The errors that a client sees. Each has one status on either front.
 
-Messages never quote the prompt: they are logged, and some clients classify errors by their words.
+A message is logged, so it has only our own words. Whatever may repeat the request, such as another
+library's complaint, is given as `quoting`, which only the client sees.
 """
 
+import traceback
+
 from grpc import StatusCode
+
+LONGEST_QUOTE = 200
 
 
 class ApiError(Exception):
@@ -12,8 +17,10 @@ class ApiError(Exception):
     type = "server_error"
     code: str | None = None
 
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, param: str | None = None, quoting: str = "") -> None:
+        quote = quoting[:LONGEST_QUOTE].encode(errors="replace").decode()
+        super().__init__(f"{message}: {quote}" if quote else message)
+        self.why = message
         self.param = param
 
     @property
@@ -29,8 +36,9 @@ class BadRequest(ApiError):
 
 
 class BadField(BadRequest):
-    def __init__(self, param: str, problem: str) -> None:
-        super().__init__(f"{param}: {problem}", param)
+    def __init__(self, param: str, problem: str, quoting: str = "") -> None:
+        super().__init__(f"{param}: {problem}", param, quoting)
+        self.parts = param, problem, quoting[:LONGEST_QUOTE]
 
 
 class ContextExceeded(BadRequest):
@@ -76,6 +84,15 @@ class Unavailable(ApiError):
 class ClientGone(ApiError):
     grpc_status = StatusCode.CANCELLED
     code = "cancelled"
+
+    def __init__(self, message: str = "the client left") -> None:
+        super().__init__(message)
+
+
+def stack_of(error: Exception) -> str:
+    """For the log of a fault of our own: without its message, which could quote the request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
 
 
 _CODED = ContextExceeded, UnknownModel, Unauthenticated, Overloaded, Unavailable, ClientGone

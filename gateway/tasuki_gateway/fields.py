@@ -80,17 +80,7 @@ def load_json(text: str | bytes | bytearray, param: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadField(param, f"is not valid JSON: {error}") from None
-
-
-def largest_field(body: bytearray) -> str:
-    """Its name, found without parsing any value."""
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError):
-        return "body"
-    name = max(fields, key=lambda each: len(fields[each]))
-    return name if name.isidentifier() and len(name) < 64 else "body"
+        raise BadField(param, "is not valid JSON", str(error)) from None
 
 
 def _whole_if_it_is(value: Any) -> Any:

@@ -1,11 +1,13 @@
 """The public gRPC service, with health and reflection."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -16,7 +18,7 @@ from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_Generatio
 from tasuki_gateway.answer import Answer, reply
 from tasuki_gateway.apis import generation
 from tasuki_gateway.arrival import Arrival
-from tasuki_gateway.errors import ApiError, Unauthenticated
+from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
 from tasuki_gateway.gateway import Gateway
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
@@ -33,7 +35,9 @@ class GrpcFront:
         guard = Guard(
             self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"
         )
-        self.server = grpc.aio.server(interceptors=[guard], options=[*TOLERATE_PINGS, *options])
+        self.server = grpc.aio.server(
+            interceptors=[guard, RefuseJunk()], options=[*TOLERATE_PINGS, *options]
+        )
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(gateway), self.server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -57,6 +61,25 @@ class GrpcFront:
         return True
 
 
+class RefuseJunk(grpc.aio.ServerInterceptor):
+    """Left to grpc, bytes that are not a message would be UNKNOWN, with a traceback in the log."""
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if not handler or handler.request_streaming:
+            return handler
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+        async def reading(content: bytes, context: Any) -> Any:
+            try:
+                request = handler.request_deserializer(content)
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
+            return await getattr(handler, kind)(request, context)
+
+        return handler._replace(request_deserializer=None, **{kind: reading})
+
+
 class GenerationService(GenerationServicer):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -70,49 +93,68 @@ class GenerationService(GenerationServicer):
         async with self._answering(request, context) as answer:
             async for piece in answer.pieces():
                 for response in await reply(partial(generation.events, answer.arrival.id), piece):
-                    await context.write(response)
+                    await _write(context, response)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        async with _translating_errors(context):
-            served = self._gateway.models()
+        async with self._explaining(context):
+            served = self._gateway.fleet.models()
         models = [pb.Model(id=name, max_model_len=model.context) for name, model in served.items()]
         return pb.ListModelsResponse(models=models)
 
     async def Tokenize(self, request: pb.GenerateRequest, context: Any) -> pb.TokenIds:
-        async with _translating_errors(context):
+        async with self._explaining(context):
             with self._gateway.using(request.model, self._tenant(context)) as model:
                 return pb.TokenIds(ids=await model.tokenize(generation.read(request)))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
-        async with _translating_errors(context):
+        async with self._explaining(context):
             with self._gateway.using(request.model, self._tenant(context)) as model:
                 return pb.DetokenizeResponse(text=await model.detokenize(list(request.ids), "ids"))
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))
 
+    def _arrival(self, context: Any) -> Arrival:
+        return Arrival(SERVICE, dict(context.invocation_metadata()), self._tenant(context))
+
     @asynccontextmanager
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
-        metadata = dict(context.invocation_metadata())
-        arrival = Arrival(SERVICE, metadata, self._tenant(context))
-        async with _translating_errors(context):
+        arrival = self._arrival(context)
+        try:
+            answer = await self._gateway.start(arrival, generation.read(request))
+        except asyncio.CancelledError:
+            self._gateway.refuse(arrival, ClientGone())
+            raise
+        except Exception as error:
+            await _abort(context, self._gateway.refuse(arrival, error), arrival)
+        with closing(answer):
             try:
-                answer = await self._gateway.start(arrival, generation.read(request))
-            except ApiError as error:
-                self._gateway.metrics.refused(error)
-                arrival.end("refused", status=error.grpc_status.name, why=str(error))
-                raise
-            with closing(answer):
                 yield answer
+            except Exception as error:
+                await _abort(context, answer.fail(error), arrival)
+
+    @asynccontextmanager
+    async def _explaining(self, context: Any) -> AsyncIterator[None]:
+        """For a call that asks for no answer, and so is recorded only if the fault is ours."""
+        try:
+            yield
+        except ApiError as error:
+            await context.abort(error.grpc_status, str(error))
+        except Exception as error:
+            arrival = self._arrival(context)
+            await _abort(context, self._gateway.refuse(arrival, error), arrival)
 
 
-@asynccontextmanager
-async def _translating_errors(context: Any) -> AsyncIterator[None]:
+async def _write(context: Any, response: pb.GenerateResponse) -> None:
     try:
-        yield
-    except ApiError as error:
-        await context.abort(error.grpc_status, str(error))
+        await context.write(response)
+    except Exception:  # of several private kinds, when the caller hangs up during a write
+        raise ClientGone from None
+
+
+async def _abort(context: Any, error: ApiError, arrival: Arrival) -> None:
+    await context.abort(error.grpc_status, str(error), (("x-request-id", arrival.id),))

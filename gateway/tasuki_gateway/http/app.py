@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -20,14 +21,12 @@ from tasuki_gateway.apis.interface import Api
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.errors import (
     ApiError,
-    BadField,
     BadRequest,
-    BodyTooLarge,
-    ClientGone,
     Unauthenticated,
 )
-from tasuki_gateway.fields import Json, largest_field, load_json, parse
+from tasuki_gateway.fields import Json, parse
 from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.http.bodies import read_json
 from tasuki_gateway.http.page import page_routes
 from tasuki_gateway.http.sending import (
     AnswerResponse,
@@ -36,7 +35,8 @@ from tasuki_gateway.http.sending import (
     error_response,
 )
 
-BYTES_FOR_EACH_VALUE = 16
+Endpoint = Callable[[Request], Awaitable[Response]]
+
 APIS = {
     "/v1/chat/completions": chat.API,
     "/v1/completions": completions.API,
@@ -47,19 +47,25 @@ APIS = {
 
 def make_app(gateway: Gateway, options: GatewayOptions, collect: Collect) -> Starlette:
     front = HttpFront(gateway, options)
-    posts = {path: partial(front.generate, api) for path, api in APIS.items()}
+    posts: dict[str, Endpoint] = {
+        **{path: partial(front.generate, api) for path, api in APIS.items()},
+        "/v1/messages/count_tokens": front.count_tokens,
+        "/tokenize": front.tokenize,
+        "/detokenize": front.detokenize,
+    }
+    gets: dict[str, Endpoint] = {
+        "/tokenizer_info": front.tokenizer_info,
+        "/v1/models": front.models,
+        "/v1/models/{name:path}": front.model,
+        "/status": front.status,
+        "/metrics": partial(_metrics, collect),
+    }
     routes = [
-        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
-        Route("/v1/messages/count_tokens", front.count_tokens, methods=["POST"]),
-        Route("/tokenize", front.tokenize, methods=["POST"]),
-        Route("/detokenize", front.detokenize, methods=["POST"]),
-        Route("/tokenizer_info", front.tokenizer_info),
-        Route("/v1/models", front.models),
-        Route("/v1/models/{name:path}", front.model),
-        Route("/status", front.status),
-        Route("/metrics", partial(_metrics, collect)),
+        Route(path, partial(front.explaining, path, endpoint), methods=[method])
+        for method, endpoints in (("POST", posts), ("GET", gets))
+        for path, endpoint in endpoints.items()
     ]
-    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
+    handlers = {HTTPException: _no_such_route}
     public = [Route("/health", front.health), *page_routes()]
     guard = Middleware(RequireKey, gateway, {route.path for route in public})
     return Starlette(routes=routes + public, exception_handlers=handlers, middleware=[guard])
@@ -94,16 +100,24 @@ class HttpFront:
         self._gateway = gateway
         self._options = options
 
+    async def explaining(self, path: str, endpoint: Endpoint, request: Request) -> Response:
+        """A request that asks for no answer is recorded only if the fault is ours."""
+        try:
+            return await endpoint(request)
+        except ApiError as error:
+            return error_response(_api_at(path), error)
+        except Exception as error:
+            arrival = _arrival(path, request)
+            told = self._gateway.refuse(arrival, error)
+            return _with_id(error_response(_api_at(path), told), arrival)
+
     async def generate(self, api: Api, request: Request) -> Response:
-        arrival = Arrival(f"POST {request.scope['path']}", request.headers, request.scope["tenant"])
+        arrival = _arrival(request.scope["path"], request)
         try:
             response = await self._start(api, request, arrival)
-        except ApiError as error:
-            self._gateway.metrics.refused(error)
-            arrival.end("refused", status=error.http_status, why=str(error))
-            response = error_response(api, error)
-        response.raw_headers.append((b"x-request-id", arrival.id.encode()))
-        return response
+        except Exception as error:
+            response = error_response(api, self._gateway.refuse(arrival, error))
+        return _with_id(response, arrival)
 
     async def count_tokens(self, request: Request) -> Response:
         ask = messages_input.read_uncapped(await self._read_json(request))
@@ -125,15 +139,16 @@ class HttpFront:
             return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens")})
 
     async def tokenizer_info(self, request: Request) -> Response:
-        _, team = self._gateway.find_model(request.query_params.get("model", ""))
+        _, team = self._gateway.fleet.find_model(request.query_params.get("model", ""))
         return JsonResponse(team.model.special_tokens)
 
     async def models(self, request: Request) -> Response:
-        listed = [openai.model_body(model, name) for name, model in self._gateway.models().items()]
+        served = self._gateway.fleet.models()
+        listed = [openai.model_body(model, name) for name, model in served.items()]
         return JsonResponse({"object": "list", "data": listed})
 
     async def model(self, request: Request) -> Response:
-        name, team = self._gateway.find_model(request.path_params["name"])
+        name, team = self._gateway.fleet.find_model(request.path_params["name"])
         return JsonResponse(openai.model_body(team.model, name))
 
     async def health(self, request: Request) -> Response:
@@ -150,28 +165,16 @@ class HttpFront:
         body = await self._read_json(request)
         ask, delivery = api.read(body), parse(body, openai.Delivery)
         answer = await self._gateway.start(arrival, ask)
-        replies = api.replies(answer, ask, body)
+        try:
+            replies = api.replies(answer, ask, body)
+        except Exception as error:
+            return error_response(api, answer.fail(error))
         if delivery.stream:
             return EventStreamResponse(answer, api, replies, self._options.sse_keep_alive)
         return AnswerResponse(answer, api, replies)
 
     async def _read_json(self, request: Request) -> Json:
-        content, limit = bytearray(), self._gateway.largest_body
-        try:
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > limit:
-                    raise BodyTooLarge(f"body: the limit is {limit} bytes", "body")
-        except ClientDisconnect:
-            raise ClientGone("the client left") from None
-        # Parsing holds the GIL, and far longer for many small values than for as much text.
-        if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_VALUE):
-            raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
-        if content.count(b",") > most:
-            raise BadField(largest_field(content), f"is too large: a body may have {most} commas")
-        if not isinstance(body := load_json(content, "body"), dict):
-            raise BadField("body", "must be a JSON object")
-        return body
+        return await read_json(request, self._gateway.largest_body)
 
 
 async def _metrics(collect: Collect, request: Request) -> Response:
@@ -183,9 +186,17 @@ def _api_at(path: str) -> Api:
     return messages.API if path.startswith("/v1/messages") else chat.API
 
 
-async def _explain(request: Request, error: Exception) -> Response:
-    api = _api_at(request.url.path)
-    if isinstance(error, HTTPException):
-        body = api.error_body(BadRequest(f"{error.detail}: {request.method} {request.url.path}"))
-        return JsonResponse(body, error.status_code, error.headers)
-    return error_response(api, error if isinstance(error, ApiError) else ApiError("internal error"))
+def _arrival(path: str, request: Request) -> Arrival:
+    return Arrival(f"{request.method} {path}", request.headers, request.scope["tenant"])
+
+
+def _with_id(response: Response, arrival: Arrival) -> Response:
+    response.raw_headers.append((b"x-request-id", arrival.id.encode()))
+    return response
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    body = _api_at(path).error_body(BadRequest(error.detail, quoting=f"{request.method} {path}"))
+    return JsonResponse(body, error.status_code, error.headers)
