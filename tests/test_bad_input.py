@@ -37,6 +37,7 @@ BAD_SCHEMAS = [
     {"properties": {"a": "b"}},
     {"type": "string", "pattern": "("},
     {"$ref": "#/nowhere"},
+    {"$ref": "#/hidden", "hidden": {"type": "string", "pattern": "a?" * 5001}},
     {"type": "array", "uniqueItems": True},
     {"type": "integer", "minimum": 2, "maximum": 1},
     {"const": math.nan},

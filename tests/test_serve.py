@@ -23,6 +23,7 @@ from tasuki.model.memory import host_allowance, plan_cache
 from tasuki.scheduling.groups import Groups
 from tasuki.settings import EngineOptions
 from tasuki.sizes import parse_size
+from tasuki_gateway.text import isolation
 from tests.support.checkpoints import SMOL, edit_json, edit_tensors
 from tests.support.server import FREE_PORTS, TASUKI, Server, refusal, wait_for
 
@@ -45,7 +46,8 @@ def linked(server):
 
 
 def test_three_processes_serve_and_the_summary_says_how(smol):
-    names = sorted(child.name() == "redis-server" for child in smol.children())
+    lasting = [x for x in smol.children() if isolation.__name__ not in x.cmdline()]
+    names = sorted(child.name() == "redis-server" for child in lasting)
     assert names == [False, False, False, True] and smol.call("/health")[0] == 200
     assert smol.json("/status")["redis"] == "ok"
     for worker in smol.workers():

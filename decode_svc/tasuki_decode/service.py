@@ -131,4 +131,4 @@ class Session:
                 self._updates.add(pb.Update(id=id, prompt_score=score_to_wire(score)))
             case Failed(_, reason):
                 self._updates.add(pb.Update(id=id, error=reason))
-                self.cancel(id, reason)
+                self.cancel(id, reason.partition(": ")[0])  # the rest may quote the request

@@ -19,7 +19,7 @@ from tasuki_gateway.answer import Answer, reply
 from tasuki_gateway.apis import generation
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
-from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.gateway import MOST_OPEN_REQUESTS, Gateway
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 LARGEST_REQUEST = 16 << 20
@@ -31,6 +31,9 @@ class GrpcFront:
         options = [
             ("grpc.so_reuseport", int(bool(settings.gateways))),
             ("grpc.max_receive_message_length", LARGEST_REQUEST),
+            # Or grpc itself cancels some of a burst, before admission can answer them.
+            ("grpc.server.max_pending_requests", MOST_OPEN_REQUESTS),
+            ("grpc.server.max_pending_requests_hard_limit", MOST_OPEN_REQUESTS),
         ]
         guard = Guard(
             self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"

@@ -204,12 +204,13 @@ def test_without_parallel_calls_the_first_ends_the_answer():
 
 
 def allows(grammar, text):
-    return any(Grammars.of_bytes().compile(grammar).allowed(list(text.encode()), 0, 256))
+    return any(Grammars.of_bytes().compile(grammar).begin().allowed(list(text.encode()), 0, 256))
 
 
 def wander(grammar, rng):
     """A random text that it allows, and which tends to its end."""
-    matcher, tokens = Grammars.of_bytes().compile(grammar), []
+    compiled, tokens = Grammars.of_bytes().compile(grammar), []
+    matcher = compiled.begin()
     thought = next((x.closer.encode() for x in THINKING if x.closer in grammar), b"")
     text_end = b'<|"|>' if "<|tool_call>" in grammar else b"</parameter>"
     while tokens[-1:] != [256]:
@@ -220,7 +221,7 @@ def wander(grammar, rng):
             text = bytes(tokens[:-1])
             in_json = not bits >> ord("\n") & 1
             closer = b'"' if in_json else text_end if thought in text else thought
-            if any(matcher.copy().allowed(text + closer, 0, None)):
+            if any(compiled.begin().allowed(text + closer, 0, None)):
                 tokens[-1:] = closer
     return bytes(tokens[:-1])
 

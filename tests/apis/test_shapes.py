@@ -79,7 +79,7 @@ async def test_grammars_and_biases_hold_when_steps_overlap_as_on_a_gpu(tiny):
 
 
 def test_a_matcher_that_has_failed_allows_nothing_rather_than_an_ending():
-    matcher = Grammars.of_bytes().compile('start: "a"')
+    matcher = Grammars.of_bytes().compile('start: "a"').begin()
     assert not any(matcher.allowed([ord("b")], 0, None)) and matcher.problem
 
 

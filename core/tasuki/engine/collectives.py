@@ -4,7 +4,7 @@ same order. On a GPU a call is only queued, behind the work before it."""
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -44,6 +44,19 @@ def losing_ranks_quietly() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that are started within never take a core from the one that woke them. When gloo's
+    do, a small sum takes four times as long."""
+    policy, parameters = os.sched_getscheduler(0), os.sched_getparam(0)
+    if policy == os.SCHED_OTHER:
+        os.sched_setscheduler(0, os.SCHED_BATCH, parameters)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, parameters)
+
+
 def backend_for(device: torch.device) -> str:
     name = "nccl" if device.type == "cuda" else "gloo"
     if not (dist.is_available() and dist.is_backend_available(name)):
@@ -65,9 +78,10 @@ class Group:
         try:
             with losing_ranks_quietly():
                 gpu = device if device.type == "cuda" else None
-                dist.init_process_group(
-                    backend, None, PATIENCE, ranks, rank, self._store, device_id=gpu
-                )
+                with nullcontext() if gpu else _starting_patient_threads():
+                    dist.init_process_group(
+                        backend, None, PATIENCE, ranks, rank, self._store, device_id=gpu
+                    )
                 dist.all_reduce(trial)
         except RuntimeError as error:
             reason = " ".join(str(error).split())

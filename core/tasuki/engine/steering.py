@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from tasuki.engine.masks import Job, Masks
 from tasuki.kernels.interface import Model, Sampled
 from tasuki.model.biases import Biases, add_biases
 from tasuki.model.penalties import History, penalise
@@ -14,6 +15,7 @@ from tasuki.scheduling.sequence import Chunk, Sequence
 class Steering:
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._masks = Masks()
         self._biases: WeakKeyDictionary[Sequence, Biases] = WeakKeyDictionary()
 
     def steer(
@@ -50,7 +52,7 @@ class Steering:
         self, rows: list[Chunk], carried: dict[Sequence, int], before: Sampled | None
     ) -> None:
         """This waits for the step before, but the device already has this one to work on."""
-        allowed: dict[int, bytes] = {}
+        jobs: dict[int, Job] = {}
         previous: list[int | None] = []
         for row, chunk in enumerate(rows):
             if guide := (sequence := chunk.sequence).guide:
@@ -58,9 +60,10 @@ class Steering:
                     previous = before.read()
                 latest = previous[carried[sequence]] if sequence in carried else None
                 asked = sequence.request.asked
-                allowed[row] = guide.allowed(sequence.tokens, asked, latest, chunk.guessed)
-        if allowed:
-            self._model.keep_only(allowed)
+                jobs[row] = Job(guide, sequence.tokens, asked, latest, chunk.guessed)
+        if jobs:
+            masks = self._masks.make(list(jobs.values()))
+            self._model.keep_only(dict(zip(jobs, masks, strict=True)))
 
 
 def _tokens_before(chunk: Chunk) -> "array[int]":

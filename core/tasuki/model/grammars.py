@@ -1,6 +1,7 @@
 """Which tokens a grammar allows next, by llguidance. Grammars are in its dialect of Lark."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -15,35 +16,43 @@ class BadGrammar(Exception):
     """Says what is wrong with it."""
 
 
+@dataclass
+class Compiled:
+    """Its answers share one lexer, and take turns with it."""
+
+    fresh: LLMatcher
+    nothing: bytes
+    spoiled: bool = False  # the lexer grows with every answer, and may have failed for good
+    abandoned: bool = False  # a mask took too long, and may still have the lexer
+
+    def begin(self) -> "Matcher":
+        return Matcher(self)
+
+
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, fresh: LLMatcher) -> None:
-        self._fresh, self._matcher = fresh, fresh.deep_copy()
+    def __init__(self, compiled: Compiled) -> None:
+        self.nothing = compiled.nothing
+        self._compiled, self._matcher = compiled, compiled.fresh.deep_copy()
         self._read = 0
 
     @property
     def problem(self) -> str | None:
-        reason = self._matcher.get_error().partition("\n")[0]
+        slow = self._compiled.abandoned
+        reason = "it takes too long" if slow else self._matcher.get_error().partition("\n")[0]
         return reason and f"the grammar is too complex to follow: {reason}"
 
-    @property
-    def spoiled(self) -> bool:
-        """Copies share one lexer, which grows with every answer and fails for good at its limit.
-        The grammar must then be compiled again."""
-        probe = self._fresh.deep_copy()
-        probe.compute_bitmask()
-        return probe.is_error()
-
-    def copy(self) -> "Matcher":
-        """At the start."""
-        return Matcher(self._fresh)
+    def give_up(self) -> None:
+        self._compiled.abandoned = self._compiled.spoiled = True
 
     def allowed(
         self, tokens: Sequence[int], start: int, latest: int | None, guessed: Sequence[int] = ()
     ) -> bytes:
         """A bit for each token. The answer is `tokens` from `start`, then perhaps `latest`, and
         then, only for this call, `guessed`."""
+        if self._compiled.abandoned:
+            return self.nothing
         unread = list(tokens[start + self._read :])
         if latest is not None and start + self._read <= len(tokens):
             unread.append(latest)
@@ -54,7 +63,10 @@ class Matcher:
             matcher = matcher.deep_copy()
             matcher.try_consume_tokens(list(guessed))
         bits = matcher.compute_bitmask()
-        return bytes(len(bits)) if matcher.is_error() else bits
+        if matcher.is_error():
+            self._compiled.spoiled |= not guessed
+            return self.nothing
+        return bits
 
 
 class Grammars:
@@ -68,16 +80,16 @@ class Grammars:
         pieces = [bytes([byte]) for byte in range(256)]
         return Grammars(Spellings([*pieces, b"<end>"], frozenset([256]), False), frozenset([256]))
 
-    def compile(self, lark: str) -> Matcher:
+    def compile(self, lark: str) -> Compiled:
         """It can take a second, without the GIL."""
         # Verbose errors would quote the answer. Each optional property is several items in a row.
         limits = LLParserLimits(verbose_errors=False, max_items_in_row=MOST_ITEMS_IN_ROW)
         grammar = LLMatcher.grammar_from_lark(f"{NO_FORCING}\n{lark}")
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # which finds a grammar that nothing matches
+        bits = matcher.compute_bitmask()  # which finds a grammar that nothing matches
         if matcher.is_error():
             raise BadGrammar(matcher.get_error())
-        return Matcher(matcher)
+        return Compiled(matcher, bytes(len(bits)))
 
 
 class _Words:

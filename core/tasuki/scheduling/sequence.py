@@ -20,6 +20,8 @@ State: TypeAlias = tuple[int, ...]  # the pages of one recurrent state
 class Guide(Protocol):
     """Follows an answer through its request's grammar."""
 
+    nothing: bytes  # the mask that allows no token
+
     @property
     def problem(self) -> str | None:
         """Why it allows nothing."""
@@ -27,6 +29,9 @@ class Guide(Protocol):
     def allowed(
         self, tokens: "array[int]", start: int, latest: int | None, guessed: tuple[int, ...]
     ) -> bytes: ...
+
+    def give_up(self) -> None:
+        """It allows nothing from now on. Another thread may still be inside `allowed`."""
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 
-from tasuki.model.grammars import BadGrammar, Grammars, Matcher
+from tasuki.model.grammars import BadGrammar, Compiled, Grammars, Matcher
 from tasuki.model.spellings import Spellings
 from tasuki.model.text_files import TextFiles
 
@@ -24,12 +24,12 @@ class Guides:
 
     async def make(self, grammar: str) -> Matcher:
         """Those who ask for one grammar are answered in order."""
-        if (compiled := await self._compiled(grammar)).spoiled:
+        compiling = self._compiled(grammar)
+        if compiling.done() and compiling.result().spoiled:
             self._compiled.cache_clear()
-            compiled = await self._compiled(grammar)
-        return compiled.copy()
+        return (await self._compiled(grammar)).begin()
 
-    def _compile(self, grammar: str) -> asyncio.Future[Matcher]:
+    def _compile(self, grammar: str) -> asyncio.Future[Compiled]:
         if not self._grammars:
             raise BadGrammar("this model cannot follow a grammar")
         return asyncio.get_running_loop().run_in_executor(None, self._grammars.compile, grammar)

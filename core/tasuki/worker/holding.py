@@ -42,8 +42,8 @@ async def hold_pages(
                 await context.write(pb.HandoffReply(confirmed=True))
                 return
         assert isinstance(event, Failed)
-        facts = {"problem": event.reason}
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, event.reason)
+        facts = {"problem": event.reason.partition(": ")[0]}  # the rest may quote the request
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, facts["problem"])
     finally:
         reading.close()
         worker.cancel(hold)

@@ -1,6 +1,6 @@
 """The grammar of an answer: its reasoning, and then its calls or its shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from llguidance import regex_to_lark
@@ -13,6 +13,8 @@ from tasuki_gateway.text.call_formats import CallFormat
 from tasuki_gateway.text.gemma_grammar import gemma_arguments
 from tasuki_gateway.text.parser import Markup
 from tasuki_gateway.text.rules import ANY_TEXT, Rules, check, literal
+
+LONGEST_PATTERN = 10_000  # the memory to follow one can grow with the square of its length
 
 
 def answer_grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], forced: bool) -> str:
@@ -55,11 +57,18 @@ def _grammar(shape: Shape | None, markup: Markup, tools: Sequence[Tool], forced:
 
 
 def _shape(rules: Rules, shape: Shape) -> str:
+    patterns = [shape.value] if shape.kind == "regex" else schemas.patterns(shape.value)
+    _check_patterns(patterns, shape.param)
     if shape.kind == "json":
         return rules.json(shape.value, lenient=False)
     if shape.kind == "regex":
         return rules.add(f"/{regex_to_lark(shape.value)}/")
     return rules.one_of(shape.value)
+
+
+def _check_patterns(patterns: Iterable[str], param: str) -> None:
+    if max(map(len, patterns), default=0) > LONGEST_PATTERN:
+        raise BadField(param, f"a pattern may have {LONGEST_PATTERN} characters")
 
 
 def _calls(
@@ -79,6 +88,7 @@ def _calls(
 
 def _call(rules: Rules, format: CallFormat, tool: Tool) -> str:
     schema, lenient = schemas.closed(tool.parameters), not tool.strict
+    _check_patterns(schemas.patterns(schema), "tools")
     write = {"json": Rules.json, "xml": _parameters, "gemma": gemma_arguments}[format.notation]
     arguments = write(rules, schema, lenient)
     before, after = format.call

@@ -1,7 +1,7 @@
 """Reading and rewriting JSON Schemas. None of this may fail on one that is not valid."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
@@ -41,6 +41,19 @@ def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
         elif key in NAMED_PARTS and isinstance(part, dict):
             changed[key] = {name: rewritten(each, change) for name, each in part.items()}
     return changed
+
+
+def patterns(value: Any) -> Iterator[str]:
+    """Wherever they are, since a reference may lead anywhere."""
+    if isinstance(value, dict):
+        if isinstance(own := value.get("pattern"), str):
+            yield own
+        if isinstance(named := value.get("patternProperties"), dict):
+            yield from named
+        yield from patterns(list(value.values()))
+    elif isinstance(value, list):
+        for part in value:
+            yield from patterns(part)
 
 
 def without_remarks(schema: Json) -> Json:
