@@ -4,6 +4,7 @@ import itertools
 import os
 import platform
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from numba.core import event
 from tasuki import host
 from tasuki.kernels.cpu import program
 from tasuki.kernels.cpu.cores import DECODING, IDLE, PREFILLING, CoreBoard, allowance
+from tasuki.kernels.cpu.linear import multiply_panel
 from tasuki.kernels.cpu.native import OPTIONS, compiled, exp2
 from tasuki.kernels.cpu.program import Program, live
 from tasuki.kernels.cpu.team import Team
@@ -86,6 +88,15 @@ def test_narrow_vectors_match_the_reference_too():
     command += ["-k", "any_shape or bit_for_bit or int8"]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads that processor's assembly")
+def test_a_tile_spills_its_sums_to_an_aligned_stack():
+    word, sums = numba.types.int64, numba.float32[:, :]
+    signature = numba.int32[:, :], word, word, numba.int32[:, :, :], word, sums, word, word
+    kernel = numba.njit(signature, **OPTIONS)(multiply_panel.py_func)
+    assembly = kernel.inspect_asm(signature)
+    assert re.search(r"vmov(aps|dqa\d*)\s+%[yz]mm\d+, \d*\(%rsp\)", assembly)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.03), (torch.bfloat16, 0.25)])

@@ -21,6 +21,7 @@ from tasuki.kernels.cpu.native import (
     exp2,
     floats_at,
     halves_at,
+    inlined,
     larger,
     load_scale,
     prefetch,
@@ -107,8 +108,10 @@ def attend(
                 _gather_scales(keys, span, ahead, scales)
                 for r in range(len(tile)):
                     end = rows[r, VISIBLE] - done
-                    seen = end - window if window else 0, end
-                    _soften(at(tile, r), scales, seen, span.length, at(rows, r))
+                    if window:
+                        _soften(at(tile, r), scales, end - window, end, span.length, at(rows, r))
+                    else:  # a copy whose loops hide nothing
+                        _soften(at(tile, r), scales, 0, end, span.length, at(rows, r))
                 _mix(tile, rows, values, span, ahead)
                 for r in range(len(tile)):
                     whole = at(partials, 0, rows[r, PLACE])
@@ -171,13 +174,13 @@ def _gather_scales(keys: Array, span: Span, ahead: Span, scales: Pointer) -> Non
         scales[i] = 0
 
 
-@compiled
+@inlined
 def _soften(
-    row: Pointer, scales: Pointer, seen: tuple[int, int], length: int, words: Pointer
+    row: Pointer, scales: Pointer, start: int, end: int, length: int, words: Pointer
 ) -> None:
     """Turn a span's scores into weights, by sums that depend only on which are seen."""
-    visible = min(max(seen[1], 0), SPAN) if seen[0] < SPAN else 0
-    hidden = min(max(seen[0], 0), visible)  # the window has passed them, and their page may be gone
+    visible = min(max(end, 0), SPAN) if start < SPAN else 0
+    hidden = min(max(start, 0), visible)  # the window has passed them, and their page may be gone
     count = visible + -visible % WHOLE_VECTORS
     for i in range(hidden):
         row[SCORES + i] = -np.inf

@@ -58,6 +58,7 @@ def multiply_tile(_: Any, rows: Any, depth: Any, a: Any, b: Any, out: Any, ahead
     """
 
     def generate(_context: Any, builder: Any, _: Any, values: Any) -> None:
+        _align_stack(builder.function)
         kind = _PagedTile if len(b) > 3 else _TILES[b[0].dtype]
         tile = kind(builder, b[0].dtype.bitwidth, values[1:])
         done = builder.append_basic_block()
@@ -250,6 +251,12 @@ _TILES = {
     types.int16: _FixedTile,
     types.uint32: _ByteTile,
 }
+
+
+def _align_stack(function: Any) -> None:
+    """Sums are spilled there, and one that lies across two pages slows the tile by a tenth."""
+    function.attributes.alignstack = 4 * LANES
+    function.attributes.add("nounwind")  # llvmlite leaves out the alignment if it stands alone
 
 
 @contextmanager
