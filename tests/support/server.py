@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import signal
 import socket
@@ -166,5 +167,6 @@ class Server(Process, Client):
         finally:
             self.openai.close()
             log = self.stop()
-            print(log[-4000:])  # pytest shows it beside a failure
+            if failure or "PYTEST_CURRENT_TEST" in os.environ:  # pytest hides it unless one fails
+                print(log[-4000:])
         assert "Traceback" not in log
