@@ -57,5 +57,5 @@ class Results:
         for trial in self.trials:
             failures = [f"{count} failed: {why}" for why, count in trial.failures.most_common(3)]
             where = f"{trial.server}, {trial.workload}, {trial.load}"
-            warnings += [f"{where}: {each}" for each in (*doubts(trial), *failures)]
+            warnings += [f"{where}: {each}" for each in (*failures, *doubts(trial))]
         return warnings
