@@ -8,7 +8,7 @@ import socket
 import subprocess
 import termios
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -281,6 +281,7 @@ def test_a_prompt_is_recomputed_when_its_prefill_worker_dies_or_freezes(fragile,
     wait_for(lambda: linked(fragile))
     prompt, victim = prose(1500), fragile.worker("prefill")
     pulled = lambda: fragile.worker("decode")["links"][0]["pages_pulled"]  # noqa: E731
+    logged = len(fragile.logged())
     with ThreadPoolExecutor(1) as client:
         before, pending = pulled(), client.submit(fragile.complete, prompt)
         wait_for(lambda: pulled() > before)
@@ -289,8 +290,13 @@ def test_a_prompt_is_recomputed_when_its_prefill_worker_dies_or_freezes(fragile,
             answer = pending.result(60)
         finally:
             if how == signal.SIGSTOP:
-                os.kill(victim["pid"], signal.SIGCONT)
+                with suppress(ProcessLookupError):  # a slow recompute outlasts the watchdog
+                    os.kill(victim["pid"], signal.SIGCONT)
     assert answer["timings"]["prefill_worker"] is None
+    noticed = [
+        x["event"] for x in fragile.logged()[logged:] if x["event"] in ("handoff failed", "frozen")
+    ]
+    assert noticed[0] == "handoff failed"
     wait_for(lambda: linked(fragile))
     again = fragile.complete(prompt)
     assert again["timings"]["prefill_worker"] and again["choices"] == answer["choices"]

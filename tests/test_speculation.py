@@ -150,7 +150,8 @@ async def test_wrong_guesses_leave_no_trace_in_a_window_or_a_state(
     async def answer(prompt, count, **options):
         async with cluster(tiny(family), kernels=KernelChoice(kernels), **options) as running:
             first, _ = await running.generate(prompt, count)
-            turn, report = await running.generate([*prompt, *first, 7], 9)
+            # Here, since a prefill worker may find it quicker to compute the turn than to pull it.
+            turn, report = await running.generate([*prompt, *first, 7], 9, split=False)
             return first, turn, report.cached_tokens, running.decode.engine.load
 
     def mostly_right(self, counts):
@@ -163,7 +164,7 @@ async def test_wrong_guesses_leave_no_trace_in_a_window_or_a_state(
     monkeypatch.setattr(Lookup, "chances", lambda *_: itertools.repeat(0.6))
     monkeypatch.setattr(Lookup, "guess", mostly_right)
     *found, load = await answer(prompt, 100)
-    assert found == expected and 30 < load.right_guesses < load.guesses
+    assert found == expected and found[-1] == 128 and 30 < load.right_guesses < load.guesses
 
 
 async def test_a_draft_that_is_the_model_is_always_right_through_hits_and_preemption(
