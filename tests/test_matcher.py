@@ -26,12 +26,12 @@ async def test_a_worker_compiles_a_spoiled_grammar_again(tiny):
     grammar = "start: /[a-z]*a[a-z]{24}/"
     letters = [guides._grammars._tokenizer.greedy_tokenize(letter)[0] for letter in "ab"]
     for _ in range(1000):
-        matcher = await guides.make(grammar)
+        matcher = await guides.make(grammar, "")
         assert any(matcher.allowed([], 0, None))
         if not any(matcher.allowed(rng.choices(letters, k=1000), 0, None)):
             break
     assert matcher.problem
-    assert any((await guides.make(grammar)).allowed(rng.choices(letters, k=1000), 0, None))
+    assert any((await guides.make(grammar, "")).allowed(rng.choices(letters, k=1000), 0, None))
 
 
 class Slow:
@@ -65,6 +65,12 @@ def test_a_dear_grammar_makes_no_guesses_and_one_that_outspends_its_tokens_ends(
         rows = [(dear, ()), (dearer, ()), (dear, (1,))]
         made = masks.make([Job(each, [1] * written, 0, None, guess) for each, guess in rows])
     assert (made, dear.asked, dearer.given_up) == ([b"1", b"0", b"0"], 8, True)
+
+
+def test_after_one_failure_that_key_alone_has_less_time_to_spare():
+    masks, guides = Masks(), [Slow(0.1), Slow(1e9), Slow(0.1), Slow(0.1), Slow(0.001)]
+    jobs = [Job(each, [], 0, None, (), key) for each, key in zip(guides, "aaaba", strict=True)]
+    assert masks.make(jobs) == [b"1", b"0", b"0", b"1", b"1"]
 
 
 def test_an_ambiguous_schema_fails_alone(smol):

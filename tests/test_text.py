@@ -131,7 +131,7 @@ async def test_there_is_one_bos_on_every_route(sentencepiece):
         assert (prompt[0], prompt.count(1)) == (1, 1)
     body = {"model": "any", "messages": HELLO, "input": HELLO, "max_tokens": 1}
     first, *others = [
-        await model.tokenize(api.read(body)) for api in (chat, messages_input, responses_input)
+        await model.tokenize(api.read(body), "") for api in (chat, messages_input, responses_input)
     ]
     assert others == [first, first] and first.count(1) == 1
 
@@ -155,7 +155,7 @@ async def test_any_tokens_are_written_as_transformers_decodes_them(smol_model, s
         tokens = [rng.randrange(rng.choice([270, 49152])) for _ in range(30)]
         expected = smol_tokenizer.decode(tokens, skip_special_tokens=True)
         assert await written(smol_model, tokens, prompt="a") == expected
-        assert await smol_model.detokenize(tokens, "") == smol_tokenizer.decode(tokens)
+        assert await smol_model.detokenize(tokens, "", "") == smol_tokenizer.decode(tokens)
 
 
 async def test_sentencepiece_pads_a_chat_answers_first_word_but_not_a_continuations(sentencepiece):

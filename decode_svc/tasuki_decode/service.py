@@ -112,7 +112,7 @@ class Session:
         def begin(scheduler: Scheduler, guide: Guide | None) -> None:
             scheduler.add(id, request, now, sourcing, guide=guide, leader=leader)
 
-        worker.start(id, request.grammar, begin, partial(self._relay, request.id))
+        worker.start(id, request.grammar, request.tenant, begin, partial(self._relay, request.id))
 
     def _relay(self, id: str, news: News) -> None:
         match news:

@@ -108,15 +108,16 @@ class GenerationService(GenerationServicer):
 
     async def Tokenize(self, request: pb.GenerateRequest, context: Any) -> pb.TokenIds:
         async with self._explaining(context):
-            with self._gateway.using(request.model, self._tenant(context)) as model:
-                return pb.TokenIds(ids=await model.tokenize(generation.read(request)))
+            with self._gateway.using(request.model, tenant := self._tenant(context)) as model:
+                return pb.TokenIds(ids=await model.tokenize(generation.read(request), tenant))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
         async with self._explaining(context):
-            with self._gateway.using(request.model, self._tenant(context)) as model:
-                return pb.DetokenizeResponse(text=await model.detokenize(list(request.ids), "ids"))
+            with self._gateway.using(request.model, tenant := self._tenant(context)) as model:
+                text = await model.detokenize(list(request.ids), "ids", tenant)
+                return pb.DetokenizeResponse(text=text)
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))

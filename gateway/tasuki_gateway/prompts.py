@@ -8,13 +8,14 @@ from tasuki_gateway.ask import Ask, Chat, PastCall, Prompt, Turn, as_arguments
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.fields import check_json, check_unicode
 from tasuki_gateway.text.chat import ChatTemplate
-from tasuki_gateway.text.isolation import GrammarMaker
+from tasuki_gateway.text.isolation import Recipe
 from tasuki_gateway.text.parser import Markup
 from tasuki_gateway.text.vocabulary import Vocabulary
 
 LARGEST_VARIABLES = 16 << 10  # bytes of chat_template_kwargs
 FRAMING = 50  # what a turn, or an item of a list, costs to render beside its text, in characters
-DEAR = 1 << 30  # too costly to measure
+A_TOOL, A_CALL = 1000, 500  # as much, for a usual one with all that is in it
+UNMEASURED = 1 << 16  # for a request with parts that are too costly to measure
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,11 @@ def is_guided(ask: Ask) -> bool:
     )
 
 
-def grammar_of(ask: Ask, markup: Markup | None, maker: GrammarMaker) -> str:
+def recipe_of(ask: Ask, markup: Markup | None) -> Recipe | None:
     if ask.shape:
         check_json(ask.shape.value, ask.shape.param)
     forced = isinstance(ask.input, Chat) and ask.input.forces_call
-    return maker.make(ask.shape, markup or Markup(), forced) if is_guided(ask) else ""
+    return Recipe.of(ask.shape, markup or Markup(), forced) if is_guided(ask) else None
 
 
 def characters_of(ask: Ask) -> int:
@@ -106,20 +107,17 @@ def characters_of(ask: Ask) -> int:
 
 def effort_of(ask: Ask) -> int:
     """Of preparing it, as characters to tokenize."""
-    if ask.shape:
-        return DEAR
     if not isinstance(chat := ask.input, Chat):
-        return sum(
-            FRAMING + len(x) // (1 if isinstance(x, str) and not ask.echo else 4) for x in chat
-        )
-    if chat.tools or any(turn.calls or turn.reasoning for turn in chat.turns):
-        return DEAR
-    return characters_of(ask) + FRAMING * len(chat.turns)
+        text = sum(FRAMING + len(x) // (1 if isinstance(x, str) else 4) for x in chat)
+        return text + UNMEASURED * bool(ask.shape)
+    text = sum(FRAMING + len(turn.content) + len(turn.reasoning) for turn in chat.turns)
+    parts = A_TOOL * len(chat.tools) + A_CALL * sum(len(turn.calls) for turn in chat.turns)
+    return text + parts + UNMEASURED * bool(ask.shape or parts)
 
 
 def _plain_turn(turn: Turn, plain: Callable[[str], str], param: str) -> Turn:
     def plain_call(call: PastCall) -> PastCall:
-        check_json(arguments := as_arguments(call.arguments), param, largest=DEAR)
+        check_json(arguments := as_arguments(call.arguments), param, largest=1 << 30)
         return PastCall(
             plain(check_unicode(call.id, param)), plain(call.name), _within(arguments, plain)
         )

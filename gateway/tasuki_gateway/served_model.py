@@ -1,22 +1,30 @@
 """The model as the gateway knows it, and the making of an ask into requests for workers."""
 
-import asyncio
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from tasuki.host import usable_cores
+from tasuki.lane import Lane
 from tasuki.model.spellings import Spellings
 from tasuki.request import Request
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.ask import Ask, Chat
 from tasuki_gateway.errors import BadField, ContextExceeded
-from tasuki_gateway.prompts import Prompter, characters_of, effort_of, grammar_of, is_guided
+from tasuki_gateway.prompts import (
+    Prompted,
+    Prompter,
+    characters_of,
+    effort_of,
+    is_guided,
+    recipe_of,
+)
 from tasuki_gateway.sampling import for_choice, sampling_defaults, sampling_of
 from tasuki_gateway.text.chat import ChatTemplate
-from tasuki_gateway.text.isolation import GrammarMaker
+from tasuki_gateway.text.isolation import GrammarMaker, Recipe
 from tasuki_gateway.text.parser import Markup, Parser
 from tasuki_gateway.text.scribe import Scribe
 from tasuki_gateway.text.vocabulary import Vocabulary, numbers
@@ -27,6 +35,7 @@ Result = TypeVar("Result")
 MOST_GRAMMAR_BYTES = 32 << 20
 MOST_LOGPROBS = 2_500_000
 INLINE_CHARACTERS = 4_000  # about a millisecond's tokenizing; more would delay other streams
+HUGE_CHARACTERS = 500_000  # nearly half a second's, which usual prompts should not wait behind
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ class ServedModel:
             self.template = ChatTemplate(description.chat_template, special)
         self._prompter = Prompter(self._vocabulary, self.template, special.get("bos_token"))
         self._grammars = GrammarMaker()
+        cores = usable_cores()
+        self._usual, self._huge = Lane(max(2, cores)), Lane(max(1, cores // 4))
         self._eos = self._spellings.endings(description.eos_tokens, special.get("eos_token"))
 
     async def make_orders(self, id: str, ask: Ask, tenant: str) -> list[list[Order]]:
@@ -65,22 +76,30 @@ class ServedModel:
         fewest = self._vocabulary.fewest_tokens(characters_of(ask)) if self._vocabulary else 0
         if fewest >= self.context:
             raise ContextExceeded(ask.param, self.context, f"at least {fewest}")
-        effort = effort_of(ask) + 100 * ask.choices
-        return await _off_the_loop_if(effort, partial(self._make_orders, id, ask, tenant))
+        prompted, recipe = await self._run(tenant, effort_of(ask), partial(self._prepare, ask))
+        grammar = await self._grammars.make(recipe, tenant) if recipe else ""
+        effort = 100 * ask.choices + sum(map(len, prompted.prompts)) // (1 if ask.echo else 50)
+        making = partial(self._make_orders, id, ask, tenant, prompted, grammar)
+        return await self._run(tenant, effort, making)
 
-    async def tokenize(self, ask: Ask) -> list[int]:
+    async def tokenize(self, ask: Ask, tenant: str) -> list[int]:
         """However long it is."""
-        prompted = await _off_the_loop_if(effort_of(ask), partial(self._prompter.tokenize, ask))
+        prompted = await self._run(tenant, effort_of(ask), partial(self._prompter.tokenize, ask))
         if len(prompted.prompts) > 1:
             raise BadField(ask.param, "must be one prompt")
         self._check_ids(prompted.prompts[0], ask.param)
         return prompted.prompts[0]
 
-    async def detokenize(self, tokens: list[int], param: str) -> str:
+    async def detokenize(self, tokens: list[int], param: str, tenant: str) -> str:
         self._check_ids(tokens, param)
-        return await _off_the_loop_if(len(tokens), partial(self._text_of, tokens))
+        return await self._run(tenant, len(tokens), partial(self._text_of, tokens))
 
-    def _make_orders(self, id: str, ask: Ask, tenant: str) -> list[list[Order]]:
+    async def _run(self, tenant: str, effort: int, work: Callable[[], Result]) -> Result:
+        if effort <= INLINE_CHARACTERS:
+            return work()
+        return await (self._huge if effort > HUGE_CHARACTERS else self._usual).run(tenant, work)
+
+    def _prepare(self, ask: Ask) -> tuple[Prompted, Recipe | None]:
         options = ask.options
         self._check_ids(options.stop_token_ids, "stop_token_ids")
         self._check_ids(options.logit_bias, "logit_bias")
@@ -90,7 +109,12 @@ class ServedModel:
         prompted = self._prompter.tokenize(ask)
         for prompt in prompted.prompts:
             self._check_prompt(prompt, ask.param)
-        grammar = grammar_of(ask, prompted.markup, self._grammars)
+        return prompted, recipe_of(ask, prompted.markup)
+
+    def _make_orders(
+        self, id: str, ask: Ask, tenant: str, prompted: Prompted, grammar: str
+    ) -> list[list[Order]]:
+        options = ask.options
         sampling = sampling_of(options, self.sampling_defaults)
         self._check_size(ask, prompted.prompts, grammar)
         # A grammar ends its answer by allowing nothing else.
@@ -169,7 +193,3 @@ class ServedModel:
         size = len(self._spellings.pieces)
         if tokens and (min(tokens) < 0 or max(tokens) >= size):
             raise BadField(param, f"token ids must be from 0 to {size - 1}")
-
-
-async def _off_the_loop_if(effort: int, work: Callable[[], Result]) -> Result:
-    return await asyncio.to_thread(work) if effort > INLINE_CHARACTERS else work()

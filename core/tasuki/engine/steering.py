@@ -59,8 +59,8 @@ class Steering:
                 if sequence in carried and before and not previous:
                     previous = before.read()
                 latest = previous[carried[sequence]] if sequence in carried else None
-                asked = sequence.request.asked
-                jobs[row] = Job(guide, sequence.tokens, asked, latest, chunk.guessed)
+                asked, tenant = sequence.request.asked, sequence.request.tenant
+                jobs[row] = Job(guide, sequence.tokens, asked, latest, chunk.guessed, tenant)
         if jobs:
             masks = self._masks.make(list(jobs.values()))
             self._model.keep_only(dict(zip(jobs, masks, strict=True)))

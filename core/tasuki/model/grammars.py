@@ -16,7 +16,7 @@ class BadGrammar(Exception):
     """Says what is wrong with it."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Compiled:
     """Its answers share one lexer, and take turns with it."""
 
@@ -24,6 +24,11 @@ class Compiled:
     nothing: bytes
     spoiled: bool = False  # the lexer grows with every answer, and may have failed for good
     abandoned: bool = False  # a mask took too long, and may still have the lexer
+    busy: bool = False
+
+    @property
+    def left_behind(self) -> bool:
+        return self.abandoned and self.busy
 
     def begin(self) -> "Matcher":
         return Matcher(self)
@@ -57,6 +62,13 @@ class Matcher:
         if latest is not None and start + self._read <= len(tokens):
             unread.append(latest)
         self._read += len(unread)
+        self._compiled.busy = True
+        try:
+            return self._mask_after(unread, guessed)
+        finally:
+            self._compiled.busy = False
+
+    def _mask_after(self, unread: list[int], guessed: Sequence[int]) -> bytes:
         matcher = self._matcher
         matcher.consume_tokens(unread)
         if guessed:  # on a copy, since llguidance keeps a mask that a rollback has made wrong

@@ -28,9 +28,10 @@ async def hold_pages(
     opening = await _expect(context, "open")
     hold, reading = uuid.uuid4().hex, ExitStack()
     news: asyncio.Queue[News] = asyncio.Queue()  # at most an entry for each page of the prompt
-    span, facts = begin_span(name, opening.open.request.trace, worker=worker.identity.id), {}
-    opening.open.request.trace = as_parent(span)
-    worker.start(hold, opening.open.request.grammar, begin(hold, opening.open), news.put_nowait)
+    request = opening.open.request
+    span, facts = begin_span(name, request.trace, worker=worker.identity.id), {}
+    request.trace = as_parent(span)
+    worker.start(hold, request.grammar, request.tenant, begin(hold, opening.open), news.put_nowait)
     try:
         while isinstance(event := await news.get(), Ready):
             reading.enter_context(worker.transports.being_read())

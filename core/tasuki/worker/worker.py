@@ -19,7 +19,7 @@ from tasuki.settings import WorkerSettings
 from tasuki.transfer.sharded import ShardedTransports
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.fetching import Handoff
-from tasuki.worker.guiding import Guides
+from tasuki.worker.guiding import Guides, NoRoomForGrammar
 from tasuki.worker.links import Links
 
 Begin: TypeAlias = Callable[[Scheduler, Guide | None], None]  # makes a sequence
@@ -87,12 +87,15 @@ class Worker:
         finally:
             self.engine.stop()
 
-    def start(self, id: str, grammar: str, begin: Begin, listener: Callable[[News], None]) -> None:
+    def start(
+        self, id: str, grammar: str, tenant: str, begin: Begin, listener: Callable[[News], None]
+    ) -> None:
         """The caller must `cancel` the sequence, even once it ends."""
         self._listeners[id] = listener
         self._stirred.set()
         if grammar:
-            self._compiling.add(task := asyncio.create_task(self._start_guided(id, grammar, begin)))
+            task = asyncio.create_task(self._start_guided(id, grammar, tenant, begin))
+            self._compiling.add(task)
             task.add_done_callback(self._compiling.discard)
         else:
             self.engine.submit(lambda scheduler: begin(scheduler, None))
@@ -119,11 +122,13 @@ class Worker:
             await asyncio.wait_for(self.ask(measure), patience_s)
         return self._backlog_s
 
-    async def _start_guided(self, id: str, grammar: str, begin: Begin) -> None:
+    async def _start_guided(self, id: str, grammar: str, tenant: str, begin: Begin) -> None:
         try:
-            guide = await self._guides.make(grammar)
+            guide = await self._guides.make(grammar, tenant)
         except BadGrammar:  # the gateway has checked all but what depends on the vocabulary
             self._dispatch([Failed(id, "the grammar is too complex to follow")])
+        except NoRoomForGrammar:
+            self._dispatch([Failed(id, "too many of this key's grammars have overrun")])
         else:
             if id in self._listeners:
                 self.engine.submit(lambda scheduler: begin(scheduler, guide))

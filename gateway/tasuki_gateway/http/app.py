@@ -121,22 +121,22 @@ class HttpFront:
 
     async def count_tokens(self, request: Request) -> Response:
         ask = messages_input.read_uncapped(await self._read_json(request))
-        with self._gateway.using(ask.options.model, request.scope["tenant"]) as model:
-            return JsonResponse({"input_tokens": len(await model.tokenize(ask))})
+        with self._gateway.using(ask.options.model, tenant := request.scope["tenant"]) as model:
+            return JsonResponse({"input_tokens": len(await model.tokenize(ask, tenant))})
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._read_json(request)
         ask = chat.read(body) if body.get("messages") else completions.read(body)
-        with self._gateway.using(ask.options.model, request.scope["tenant"]) as model:
-            tokens = await model.tokenize(ask)
+        with self._gateway.using(ask.options.model, tenant := request.scope["tenant"]) as model:
+            tokens = await model.tokenize(ask, tenant)
         return JsonResponse(
             {"count": len(tokens), "max_model_len": model.context, "tokens": tokens}
         )
 
     async def detokenize(self, request: Request) -> Response:
         given = parse(await self._read_json(request), Tokens)
-        with self._gateway.using(given.model, request.scope["tenant"]) as model:
-            return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens")})
+        with self._gateway.using(given.model, tenant := request.scope["tenant"]) as model:
+            return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens", tenant)})
 
     async def tokenizer_info(self, request: Request) -> Response:
         _, team = self._gateway.fleet.find_model(request.query_params.get("model", ""))

@@ -12,12 +12,16 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from queue import LifoQueue
 
 import msgspec
 import structlog
+from cachetools import LRUCache
 from msgspec import Struct
 
+from tasuki.lane import Lane
 from tasuki_gateway.ask import Shape, Tool
 from tasuki_gateway.errors import ApiError, BadField, stack_of
 from tasuki_gateway.text.call_formats import FORMATS
@@ -26,7 +30,8 @@ from tasuki_gateway.text.parser import Markup, Thinking
 
 log = structlog.get_logger()
 
-PROCESSES = 2  # so that one slow grammar holds up no other. More requests wait their turn
+PROCESSES_FOR_A_KEY = 2  # so that one slow grammar holds up no other
+KEPT = 32  # an app sends the same few again and again, and these wait behind no new one
 CPU_S, MEMORY = 5, 2 << 30  # for one request's grammar
 STACK = 4 << 20  # half of a thread's usual, so that what passes here is safe on a worker
 
@@ -46,21 +51,42 @@ class _Outcome(Struct):
     fault: str = ""
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """Of one request's grammar."""
+
+    job: bytes
+    param: str  # to blame, if its process dies
+
+    @staticmethod
+    def of(shape: Shape | None, markup: Markup, forced: bool) -> "Recipe":
+        format = FORMATS.index(markup.format) if markup.format else None
+        job = _Job(shape, markup.thinking, format, markup.tools, markup.parallel, forced)
+        param = shape.param if shape and not forced else "tools"
+        return Recipe(json.dumps(msgspec.to_builtins(job)).encode(), param)
+
+
 class GrammarMaker:
     """A process starts when it is first needed, and ends when its input does."""
 
     def __init__(self) -> None:
+        self._lane = Lane(PROCESSES_FOR_A_KEY)
+        self._kept = LRUCache[tuple[str, Recipe], str](KEPT)
         self._idle: LifoQueue[subprocess.Popen[bytes] | None] = LifoQueue()
-        for _ in range(PROCESSES):
+        for _ in range(self._lane.threads):
             self._idle.put(None)
 
-    def make(self, shape: Shape | None, markup: Markup, forced: bool) -> str:
-        """It blocks, so it is for a thread."""
-        format = FORMATS.index(markup.format) if markup.format else None
-        job = _Job(shape, markup.thinking, format, markup.tools, markup.parallel, forced)
-        if not (reply := self._exchange(json.dumps(msgspec.to_builtins(job)).encode())):
-            param = shape.param if shape and not forced else "tools"
-            raise BadField(param, "cannot be followed: it is too large, or nested too deeply")
+    async def make(self, recipe: Recipe, tenant: str) -> str:
+        grammar = self._kept.get((tenant, recipe))
+        if not grammar:
+            grammar = await self._lane.run(tenant, partial(self._try, recipe))
+            self._kept[tenant, recipe] = grammar
+        return grammar
+
+    def _try(self, recipe: Recipe) -> str:
+        if not (reply := self._exchange(recipe.job)):
+            why = "cannot be followed: it is too large, or nested too deeply"
+            raise BadField(recipe.param, why)
         outcome = msgspec.json.decode(reply, type=_Outcome)
         if outcome.refusal:
             raise BadField(*outcome.refusal)
