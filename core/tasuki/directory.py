@@ -9,7 +9,7 @@ Everything in it is a hint, and can be rebuilt by the workers at any time.
 import asyncio
 import hmac
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -85,14 +85,12 @@ class Directory:
             self.where = parts.netloc.rpartition("@")[2] or parts.path  # never the password
             # No retries: a worker must see each failure, to know that it has to publish afresh.
             pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=8,
-                socket_timeout=DEADLINE_S,
-                socket_connect_timeout=DEADLINE_S,
-                retry=Retry(NoBackoff(), 0),
+                url, max_connections=8, retry=Retry(NoBackoff(), 0)
             )
             # The URL's options win over arguments, and ours are bytes whatever it says.
             pool.connection_kwargs.update(decode_responses=False, encoding="utf-8")
+            # With a timeout of its own, redis-py can lose a cancellation on Python 3.11.
+            pool.connection_kwargs.update(socket_timeout=None)
             pool.connection_class(**pool.connection_kwargs)  # checks the options, and no more
         except Exception:  # each option has its own way to fail, and some quote the URL
             raise StartupError(
@@ -113,28 +111,28 @@ class Directory:
         """Renews its lease, and adds or removes pages. False if all must be published afresh."""
         keys, listed = [WORKERS, PAGES + worker.id], list(changes.items())
         if from_scratch:
-            await self._redis.unlink(keys[1])
+            await _in_time(self._redis.unlink(keys[1]))
         intact = True
         for start in range(0, len(listed) or 1, NAMES_IN_A_CALL):
             part = listed[start : start + NAMES_IN_A_CALL]
             lost = [name[:NAME_BYTES] for name, present in part if not present]
             gained = [name[:NAME_BYTES] for name, present in part if present]
-            held = await self._renew(
-                keys, [self._signed(worker), LEASE_MS, len(lost), *lost, *gained]
+            held = await _in_time(
+                self._renew(keys, [self._signed(worker), LEASE_MS, len(lost), *lost, *gained])
             )
             intact &= bool(held) or (from_scratch and not start)
         return intact
 
     async def withdraw(self, worker: Registration) -> None:
-        await self._redis.zrem(WORKERS, self._signed(worker))
-        await self._redis.unlink(PAGES + worker.id)
+        await _in_time(self._redis.zrem(WORKERS, self._signed(worker)))
+        await _in_time(self._redis.unlink(PAGES + worker.id))
 
     async def watch(self, on_change: Callable[[Iterable[Registration]], None]) -> NoReturn:
         """While Redis is down, the last list stands."""
         known: dict[bytes, Registration | None] = {}
         while True:
             try:
-                entries = await self._list([WORKERS])
+                entries = await _in_time(self._list([WORKERS]))
             except FAILURES as error:
                 self._note(self._explain(error))
             else:
@@ -149,11 +147,8 @@ class Directory:
         if not self.problem and time.monotonic() >= self._no_lookups_until:
             wanted = b"".join([name[:NAME_BYTES] for name in names])
             try:
-                async with asyncio.timeout(LOOKUP_DEADLINE_S):
-                    counts: Any = await self._lookup(
-                        [PAGES + x for x in workers], [wanted, NAME_BYTES]
-                    )
-                return list(counts)
+                asking = self._lookup([PAGES + x for x in workers], [wanted, NAME_BYTES])
+                return list(await _in_time(asking, LOOKUP_DEADLINE_S))
             except FAILURES as error:
                 log.warning("lookup failed", why=self._explain(error))
                 self._no_lookups_until = time.monotonic() + LOOKUP_PAUSE_S
@@ -187,3 +182,11 @@ class Directory:
         elif self.problem and not problem:
             log.info("redis reached", redis=self.where)
         self.problem = problem
+
+
+async def _in_time(command: Awaitable[Any], seconds: float = DEADLINE_S) -> Any:
+    try:
+        async with asyncio.timeout(seconds):
+            return await command
+    except TimeoutError:
+        raise TimeoutError(f"Timeout: no answer within {seconds:g} s") from None

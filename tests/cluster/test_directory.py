@@ -100,6 +100,31 @@ async def test_a_url_that_asks_for_text_replies_works_all_the_same(redis):
         await until(lambda: it.listed == {A})
 
 
+@pytest.mark.parametrize("options", ["", "?socket_timeout=5"])
+async def test_watching_stops_at_whatever_moment_it_is_cancelled(redis, options):
+    for turns in range(80):
+        it = Directory(redis.url + options, "secret")
+        watching = asyncio.create_task(it.watch(list))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        watching.cancel()
+        await until(watching.done)
+        await it.close()
+
+
+async def test_a_frozen_redis_fails_what_is_published_and_is_reached_when_it_thaws(redis):
+    async with Watched(redis.url) as it:
+        redis.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(directory.FAILURES, match="no answer within 2 s"):
+                await it.directory.publish(A, {}, True)
+            await until(lambda: it.directory.problem)
+        finally:
+            redis.process.send_signal(signal.SIGCONT)
+        await it.directory.publish(B, {}, True)
+        await until(lambda: it.listed == {B} and not it.directory.problem)
+
+
 async def test_a_frozen_redis_gives_no_hint_and_is_not_asked_again_at_once(redis):
     async with Watched(redis.url) as it:
         await it.directory.publish(A, having(NAMES[:9]), True)

@@ -165,7 +165,8 @@ async def until(condition):
 
 async def cancel(task):
     task.cancel()
-    await asyncio.wait([task])
+    await asyncio.wait([task], timeout=60)
+    assert task.done(), "it has ignored being cancelled"
 
 
 @contextlib.asynccontextmanager

@@ -200,7 +200,8 @@ async def _stop(process: asyncio.subprocess.Process, ready: bool) -> None:
         # One that is not ready has no handler yet, and would answer SIGINT with a traceback.
         process.send_signal(signal.SIGINT if ready else signal.SIGTERM)
         try:
-            await asyncio.wait_for(process.wait(), STOP_GRACE_S)
+            async with asyncio.timeout(STOP_GRACE_S):
+                await process.wait()
         except TimeoutError:
             process.kill()
             await process.wait()

@@ -68,7 +68,8 @@ class Worker:
         if self.idle_s > if_idle and not self.draining:
             self._stirred.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), if_idle - seconds)
+                async with asyncio.timeout(if_idle - seconds):
+                    await self._stirred.wait()
                 await asyncio.sleep(0 if self.draining else seconds)  # its work goes first
 
     def begin_draining(self) -> None:
@@ -119,7 +120,8 @@ class Worker:
             self._backlog_s = scheduler.backlog_s(batch=False)
 
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.ask(measure), patience_s)
+            async with asyncio.timeout(patience_s):
+                await self.ask(measure)
         return self._backlog_s
 
     async def _start_guided(self, id: str, grammar: str, tenant: str, begin: Begin) -> None:
