@@ -152,7 +152,8 @@ async def test_wrong_guesses_leave_no_trace_in_a_window_or_a_state(
             first, _ = await running.generate(prompt, count)
             # Here, since a prefill worker may find it quicker to compute the turn than to pull it.
             turn, report = await running.generate([*prompt, *first, 7], 9, split=False)
-            return first, turn, report.cached_tokens, running.decode.engine.load
+            handed, _ = await running.generate([*prompt, *first, 8], 9)
+            return first, turn, handed, report.cached_tokens, running.decode.engine.load
 
     def mostly_right(self, counts):
         wanted = {s: known[len(s.tokens) :][:count] for s, count in counts.items()}
