@@ -198,7 +198,7 @@ def test_headers_cannot_go_on_for_ever(scripted):
 async def test_a_body_that_never_ends_is_given_up_on(monkeypatch):
     monkeypatch.setattr(bodies, "BODY_WAIT_S", 0)
     with pytest.raises(BadField, match="not complete"):
-        await bodies.read_json(Request({"type": "http"}, asyncio.Event().wait), 100)
+        await bodies.read_bytes(Request({"type": "http"}, asyncio.Event().wait), 100)
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/compl"])

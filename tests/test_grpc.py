@@ -1,17 +1,22 @@
 """The public gRPC service."""
 
 import math
+import random
 import time
 
 import grpc
 import pytest
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
+from tasuki_gateway.errors import BadRequest
+from tasuki_gateway.grpc_messages import parse_within
 from tests.support.server import HELLO
 
 SERVICE = "tasuki.wire.v1.Generation"
@@ -158,3 +163,47 @@ def test_bytes_that_are_not_a_message_are_the_callers_fault(scripted, method):
     with grpc.insecure_channel(scripted.grpc_address) as channel:
         call = channel.unary_stream(f"/{SERVICE}/{method}")(b"\xff")
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_reflection_answers_bytes_that_are_not_a_message_with_an_error(channel):
+    ask = channel.stream_stream("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo")
+    large = reflection_pb2.ServerReflectionRequest(list_services="x" * 100_000).SerializeToString()
+    replies = map(reflection_pb2.ServerReflectionResponse.FromString, ask(iter([b"\xff", large])))
+    invalid = grpc.StatusCode.INVALID_ARGUMENT.value[0]
+    assert [each.error_response.error_code for each in replies] == [invalid] * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "times"),
+    [
+        ({"chat": {"messages": [{}] * 1000}}, 8000),
+        ({"chat": {"messages": [{"tool_calls": [{"arguments": "[" + "[]," * 1000}]}]}}, 200),
+        ({"prompt_tokens": {"ids": [1] * 1000}}, 5000),
+        ({"json_schema": "[]," * 200_000}, 1),
+    ],
+)
+def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(channel, fields, times):
+    content = pb.GenerateRequest(**fields).SerializeToString() * times  # which merges them
+    call = channel.unary_stream(f"/{SERVICE}/GenerateStream")(content)
+    assert call.code() == grpc.StatusCode.INVALID_ARGUMENT and "262144 values" in call.details()
+
+
+def test_counting_values_refuses_nothing_that_protobuf_would_read():
+    text, rng, outcomes = "[a, é]" * 30, random.Random(0), set()
+    message = {"role": "user", "content": text, "tool_calls": [{"index": 300, "arguments": "{}"}]}
+    fields = {"sampling": {"top_p": 0.5, "seed": -1}, "logit_bias": {9: 1}, "stop_token_ids": [999]}
+    whole = pb.GenerateRequest(chat={"messages": [message] * 2}, **fields).SerializeToString()
+    for _ in range(5000):
+        content = bytearray(whole)
+        content[rng.randrange(len(content))] = rng.randrange(256)
+        try:
+            expected = pb.GenerateRequest.FromString(bytes(content))
+        except DecodeError:
+            with pytest.raises(BadRequest):
+                parse_within(400, pb.GenerateRequest, bytes(content))
+            outcomes.add("refused")
+        else:
+            parsed = parse_within(400, pb.GenerateRequest, bytes(content))
+            assert parsed.SerializeToString() == expected.SerializeToString()
+            outcomes.add("read")
+    assert len(whole) > 400 and outcomes == {"refused", "read"}

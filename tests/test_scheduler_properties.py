@@ -63,6 +63,16 @@ class Cheat:
         return guesses
 
 
+class Tardy:
+    """A guide whose masks are often late."""
+
+    problem = missed = None
+    busy = ended = False
+
+    def end(self):
+        self.ended = True
+
+
 class Node:
     def __init__(self, rng, groups):
         limits = Limits(CONTEXT, VOCABULARY, rng.randint(2, 8), rng.choice([3, 8, 17, 64]), 6)
@@ -73,16 +83,29 @@ class Node:
         guessing = Guessing(Cheat(rng), rows, CONTEXT, self.cache, pace)
         self.scheduler = Scheduler(self.cache, limits, pace, guessing)
         self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
+        self.rng, self.misses = rng, 0
         self.overlaps = rng.random() < 0.6
         self.fetches, self.running, self.sampled, self.published = [], (), {}, {}
 
     def step(self, now):
         """As the engine does. A step works as late as a GPU could: just before it is read."""
         running, self.running = self.running, self.scheduler.plan(now)
+        self.make_masks(self.running)
         self.finish(running, now)
         if not self.overlaps:
             running, self.running = self.running, ()
             self.finish(running, now)
+
+    def make_masks(self, plan):
+        for sequence in self.scheduler._places.sequences.values():
+            if guide := sequence.guide:
+                guide.busy &= self.rng.random() < 0.5
+        for chunk in plan:
+            if (guide := chunk.sequence.guide) and chunk.samples and not chunk.guessed:
+                assert not guide.busy and not guide.ended
+                guide.busy = not guide.missed and self.rng.random() < 0.3
+                guide.missed = chunk.end if guide.busy else None
+                self.misses += guide.busy
 
     def finish(self, plan, now):
         sampled = []
@@ -96,7 +119,7 @@ class Node:
                 self.attend(chunk, tokens, group, window)
             self.recur(chunk, tokens)
             if chunk.samples:
-                sampled.append((sequence, next_token(tokens)))
+                sampled.append((sequence, None if chunk.missed else next_token(tokens)))
         if plan:
             self.sampled = dict(sampled)
             self.scheduler.apply(plan, [token for _, token in sampled], now, now + 1)
@@ -176,7 +199,8 @@ class Call:
         request = replace(fetch.request, prompt=fetch.request.prompt[: fetch.source.end])
         if fetch.computes:
             sourcing = self.world.sourcing("decode", len(request.prompt), computes=False)
-            scheduler.add(self.hold, request, now, sourcing, fetch.first_page)
+            guide = Tardy() if request.grammar else None
+            scheduler.add(self.hold, request, now, sourcing, fetch.first_page, guide)
         else:
             scheduler.holds.export(self.hold, request, now, fetch.first_page)
 
@@ -244,12 +268,14 @@ class World:
             id, prompt, rng.choice([1, 2, 9, 60]), stop_tokens={EOS}, tenant=rng.choice("aaab")
         )
         request = replace(request, batch=rng.random() < 0.3, prefill_keeps=rng.random() < 0.5)
+        request = replace(request, grammar=rng.choice(["", "any"]))
         sourcing = self.sourcing("prefill", len(prompt), True)
         for number in range(rng.choice([1, 1, 1, 1, 3])):
             own = str(len(self.requests))
             self.requests[own], self.answers[own] = request, []
             self.open.add(own)
-            self.decode.scheduler.add(own, request, self.now, sourcing, leader=id * bool(number))
+            guide, leader = Tardy() if request.grammar else None, id * bool(number)
+            self.decode.scheduler.add(own, request, self.now, sourcing, None, guide, leader)
 
     def disturb(self):
         rng, calls = self.rng, list(self.calls.values())
@@ -324,7 +350,8 @@ def test_no_page_is_leaked_freed_twice_or_written_by_a_stranger(first_seed, grou
         for node in (world.prefill, world.decode):
             load = node.scheduler.load()
             assert (load.pages_in_use, load.running, load.waiting) == (0, 0, 0)
-            seen["preemptions"] += load.preemptions
+            seen.update(preemptions=load.preemptions, misses=node.misses)
             seen.update(right=load.right_guesses, wrong=load.guesses - load.right_guesses)
-    # Prefills, exports and guesses have each succeeded and failed, and the pool has been full.
-    assert len(+seen) == 7, seen
+    # Prefills, exports and guesses have each succeeded and failed, the pool has been full, and
+    # masks have been late.
+    assert len(+seen) == 8, seen

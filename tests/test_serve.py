@@ -23,21 +23,10 @@ from tasuki.model.memory import host_allowance, plan_cache
 from tasuki.scheduling.groups import Groups
 from tasuki.settings import EngineOptions
 from tasuki.sizes import parse_size
-from tasuki_gateway.text import isolation
 from tests.support.checkpoints import SMOL, edit_json, edit_tensors
-from tests.support.server import FREE_PORTS, TASUKI, Server, refusal, wait_for
+from tests.support.server import FREE_PORTS, TASUKI, Server, all_gone, refusal, wait_for
 
 SPLIT = "--split", "always"
-
-
-def all_gone(processes):
-    def gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(gone, processes))
 
 
 def linked(server):
@@ -46,8 +35,7 @@ def linked(server):
 
 
 def test_three_processes_serve_and_the_summary_says_how(smol):
-    lasting = [x for x in smol.children() if isolation.__name__ not in x.cmdline()]
-    names = sorted(child.name() == "redis-server" for child in lasting)
+    names = sorted(child.name() == "redis-server" for child in smol.services())
     assert names == [False, False, False, True] and smol.call("/health")[0] == 200
     assert smol.json("/status")["redis"] == "ok"
     for worker in smol.workers():
@@ -381,5 +369,5 @@ def test_sigterm_lets_open_streams_finish_and_takes_no_new_ones():
 
 def test_it_works_where_redis_is_not_installed(scripted_folder):
     with Server(scripted_folder, "--decode", 2, *SPLIT, env=os.environ | {"PATH": ""}) as server:
-        assert len(server.children()) == 4 and server.json("/status")["redis"] is None
+        assert len(server.services()) == 4 and server.json("/status")["redis"] is None
         assert server.complete("W" * 100)["timings"]["prefill_worker"]

@@ -1,6 +1,7 @@
 """Threads for one kind of slow work, of which no API key can take all."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,10 @@ Result = TypeVar("Result")
 class Lane:
     """A key's work waits behind its own. Admission bounds how much of it there is."""
 
-    def __init__(self, threads_for_a_key: int) -> None:
-        self.threads = 2 * threads_for_a_key
-        self._pool = ThreadPoolExecutor(self.threads, "lane")
+    def __init__(self, threads_for_a_key: int, rests: bool = False) -> None:
+        """It `rests` after work that holds the GIL, for as long again."""
+        self._rests = rests
+        self._pool = ThreadPoolExecutor(2 * threads_for_a_key, "lane")
         self._turns = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(threads_for_a_key)
         )
@@ -23,11 +25,13 @@ class Lane:
         """Work that has begun keeps its turn to the end, even if the caller has left."""
 
         def end(done: asyncio.Future[Result]) -> None:
-            self._turns[tenant].release()
+            rest_s = self._rests * (time.monotonic() - began)
+            loop.call_later(rest_s, self._turns[tenant].release)
             done.exception()  # or asyncio would log one that nobody awaits, with a user's text
 
         await self._turns[tenant].acquire()
-        running = asyncio.get_running_loop().run_in_executor(self._pool, work)
+        loop, began = asyncio.get_running_loop(), time.monotonic()
+        running = loop.run_in_executor(self._pool, work)
         running.add_done_callback(end)
         await asyncio.wait([running])
         return running.result()

@@ -11,7 +11,7 @@ from tasuki.wire.convert import FINISH_FROM_WIRE, report_from_wire, score_from_w
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.deltas import Delta, Logprob
-from tasuki_gateway.errors import ApiError, BadRequest, Overloaded
+from tasuki_gateway.errors import ApiError, BadRequest
 from tasuki_gateway.metrics import ModelMetrics
 from tasuki_gateway.served_model import Order
 
@@ -112,7 +112,5 @@ class Choice:
 def _worker_error(reported: str) -> ApiError:
     """A grammar is the client's, and would fail again if the client took it for our fault."""
     problem, _, detail = reported.partition(": ")
-    if problem.startswith("too many"):
-        return Overloaded(f"{problem}: try again shortly")
     kind = BadRequest if problem.startswith("the grammar") else ApiError
     return kind(f"the worker could not go on: {problem}", quoting=detail)

@@ -18,6 +18,7 @@ from tasuki_gateway.fleet import Fleet
 from tasuki_gateway.keys import Keys
 from tasuki_gateway.member import Member
 from tasuki_gateway.metrics import Metrics
+from tasuki_gateway.reading import Reading
 from tasuki_gateway.routing import Route, Wanted
 from tasuki_gateway.served_model import ServedModel
 from tasuki_gateway.team import Team
@@ -33,7 +34,7 @@ class Gateway:
     def __init__(self, cluster: ClusterOptions, options: GatewayOptions) -> None:
         self.keys = Keys(options.api_keys, cluster.secret)
         self.directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
-        self.metrics = Metrics()
+        self.metrics, self.reading = Metrics(), Reading()
         self.fleet = Fleet(cluster, options, self.metrics, self._move_choices)
         self.draining = self._stopped = False
         self.open = 0

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -18,8 +17,10 @@ from tasuki.wire.v1.generation_pb2_grpc import GenerationServicer, add_Generatio
 from tasuki_gateway.answer import Answer, reply
 from tasuki_gateway.apis import generation
 from tasuki_gateway.arrival import Arrival
+from tasuki_gateway.ask import Ask
 from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
 from tasuki_gateway.gateway import MOST_OPEN_REQUESTS, Gateway
+from tasuki_gateway.grpc_messages import USUAL_VALUE_BYTES, ReadMessages
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 LARGEST_REQUEST = 16 << 20
@@ -39,7 +40,7 @@ class GrpcFront:
             self._admits, "the API key is missing or wrong: send authorization: Bearer KEY"
         )
         self.server = grpc.aio.server(
-            interceptors=[guard, RefuseJunk()], options=[*TOLERATE_PINGS, *options]
+            interceptors=[guard, ReadMessages(gateway)], options=[*TOLERATE_PINGS, *options]
         )
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(gateway), self.server)
@@ -62,25 +63,6 @@ class GrpcFront:
             self._gateway.metrics.refused(error)
             return False
         return True
-
-
-class RefuseJunk(grpc.aio.ServerInterceptor):
-    """Left to grpc, bytes that are not a message would be UNKNOWN, with a traceback in the log."""
-
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler = await continuation(handler_call_details)
-        if not handler or handler.request_streaming:
-            return handler
-        kind = "unary_stream" if handler.response_streaming else "unary_unary"
-
-        async def reading(content: bytes, context: Any) -> Any:
-            try:
-                request = handler.request_deserializer(content)
-            except DecodeError:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
-            return await getattr(handler, kind)(request, context)
-
-        return handler._replace(request_deserializer=None, **{kind: reading})
 
 
 class GenerationService(GenerationServicer):
@@ -109,7 +91,8 @@ class GenerationService(GenerationServicer):
     async def Tokenize(self, request: pb.GenerateRequest, context: Any) -> pb.TokenIds:
         async with self._explaining(context):
             with self._gateway.using(request.model, tenant := self._tenant(context)) as model:
-                return pb.TokenIds(ids=await model.tokenize(generation.read(request), tenant))
+                ask = await self._read(request, tenant)
+                return pb.TokenIds(ids=await model.tokenize(ask, tenant))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Any
@@ -118,6 +101,10 @@ class GenerationService(GenerationServicer):
             with self._gateway.using(request.model, tenant := self._tenant(context)) as model:
                 text = await model.detokenize(list(request.ids), "ids", tenant)
                 return pb.DetokenizeResponse(text=text)
+
+    async def _read(self, request: pb.GenerateRequest, tenant: str) -> Ask:
+        values = request.ByteSize() // USUAL_VALUE_BYTES
+        return await self._gateway.reading.run(tenant, values, partial(generation.read, request))
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))
@@ -129,7 +116,7 @@ class GenerationService(GenerationServicer):
     async def _answering(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[Answer]:
         arrival = self._arrival(context)
         try:
-            answer = await self._gateway.start(arrival, generation.read(request))
+            answer = await self._gateway.start(arrival, await self._read(request, arrival.tenant))
         except asyncio.CancelledError:
             self._gateway.refuse(arrival, ClientGone())
             raise

@@ -204,24 +204,24 @@ def test_without_parallel_calls_the_first_ends_the_answer():
 
 
 def allows(grammar, text):
-    return any(Grammars.of_bytes().compile(grammar).begin().allowed(list(text.encode()), 0, 256))
+    return any(Grammars.of_bytes().compile(grammar).read([*text.encode(), 256]).allowed())
 
 
 def wander(grammar, rng):
     """A random text that it allows, and which tends to its end."""
     compiled, tokens = Grammars.of_bytes().compile(grammar), []
-    matcher = compiled.begin()
+    matcher, read = compiled.copy(), 0
     thought = next((x.closer.encode() for x in THINKING if x.closer in grammar), b"")
     text_end = b'<|"|>' if "<|tool_call>" in grammar else b"</parameter>"
     while tokens[-1:] != [256]:
-        bits = int.from_bytes(matcher.allowed(tokens, 0, None), "little")
+        bits, read = int.from_bytes(matcher.read(tokens[read:]).allowed(), "little"), len(tokens)
         allowed = [token for token in (*range(128), 256) if bits >> token & 1]
         tokens.append(rng.choice(allowed))
         if len(allowed) > 50 and rng.random() < 0.3 and tokens[-1] != ord('"'):
             text = bytes(tokens[:-1])
             in_json = not bits >> ord("\n") & 1
             closer = b'"' if in_json else text_end if thought in text else thought
-            if any(compiled.begin().allowed(text + closer, 0, None)):
+            if any(compiled.copy().read(text + closer).allowed()):
                 tokens[-1:] = closer
     return bytes(tokens[:-1])
 

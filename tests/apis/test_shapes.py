@@ -79,8 +79,8 @@ async def test_grammars_and_biases_hold_when_steps_overlap_as_on_a_gpu(tiny):
 
 
 def test_a_matcher_that_has_failed_allows_nothing_rather_than_an_ending():
-    matcher = Grammars.of_bytes().compile('start: "a"').begin()
-    assert not any(matcher.allowed([ord("b")], 0, None)) and matcher.problem
+    matcher = Grammars.of_bytes().compile('start: "a"')
+    assert not any(matcher.read(b"b").allowed()) and matcher.problem
 
 
 def test_a_shaped_answer_with_logprobs_is_the_same_across_a_migration(tiny):

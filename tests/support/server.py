@@ -22,6 +22,16 @@ FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
 HELLO = [{"role": "user", "content": "Say hello."}]
 
 
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -83,6 +93,9 @@ class Process:
     def logged(self, **wanted):
         entries = [json.loads(line) for line in self.log.splitlines(True) if line.endswith("}\n")]
         return [entry for entry in entries if wanted.items() <= entry.items()]
+
+    def services(self):
+        return psutil.Process(self.process.pid).children()
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

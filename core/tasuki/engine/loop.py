@@ -38,6 +38,10 @@ class Engine:
         """From any thread. The command runs before the next step is planned."""
         self._inbox.put(command)
 
+    def wake(self) -> None:
+        """From any thread, when a sequence may be able to go on."""
+        self.submit(lambda _: None)
+
     def stop(self) -> None:
         self._inbox.put(None)
 

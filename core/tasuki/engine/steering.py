@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from tasuki.engine.masks import Job, Masks
+from tasuki.guiding.masks import Follower, Row, make_masks
 from tasuki.kernels.interface import Model, Sampled
 from tasuki.model.biases import Biases, add_biases
 from tasuki.model.penalties import History, penalise
@@ -15,7 +15,6 @@ from tasuki.scheduling.sequence import Chunk, Sequence
 class Steering:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._masks = Masks()
         self._biases: WeakKeyDictionary[Sequence, Biases] = WeakKeyDictionary()
 
     def steer(
@@ -52,18 +51,19 @@ class Steering:
         self, rows: list[Chunk], carried: dict[Sequence, int], before: Sampled | None
     ) -> None:
         """This waits for the step before, but the device already has this one to work on."""
-        jobs: dict[int, Job] = {}
+        guided: dict[int, Row] = {}
         previous: list[int | None] = []
         for row, chunk in enumerate(rows):
-            if guide := (sequence := chunk.sequence).guide:
-                if sequence in carried and before and not previous:
-                    previous = before.read()
-                latest = previous[carried[sequence]] if sequence in carried else None
-                asked, tenant = sequence.request.asked, sequence.request.tenant
-                jobs[row] = Job(guide, sequence.tokens, asked, latest, chunk.guessed, tenant)
-        if jobs:
-            masks = self._masks.make(list(jobs.values()))
-            self._model.keep_only(dict(zip(jobs, masks, strict=True)))
+            if isinstance(guide := (sequence := chunk.sequence).guide, Follower):
+                written = sequence.tokens[sequence.request.asked :]
+                if sequence in carried and before:
+                    previous = previous or before.read()
+                    if (latest := previous[carried[sequence]]) is not None:
+                        written.append(latest)
+                guided[row] = Row(guide, chunk.end, written, chunk.guessed)
+        if guided:
+            masks = make_masks(list(guided.values()))
+            self._model.keep_only(dict(zip(guided, masks, strict=True)))
 
 
 def _tokens_before(chunk: Chunk) -> "array[int]":

@@ -70,7 +70,7 @@ class KvCache:
         return True
 
     def plan(self, sequence: Sequence, end: int) -> Chunk:
-        self.states.keep_if_wanted(sequence)
+        self.states.keep_if_wanted(sequence, end)
         return sequence.plan_to(end)
 
     def make_room_to_fetch(self, sequence: Sequence, end: int) -> None:

@@ -32,7 +32,7 @@ class Places:
     @property
     def wanting(self) -> list[Sequence]:
         """Those that a step may compute."""
-        return [s for s in self.running if not s.at_limit(s.length, self._context)]
+        return [s for s in self.running if not (s.at_limit(s.length, self._context) or s.stalled)]
 
     def is_live(self, sequence: Sequence) -> bool:
         return self.sequences.get(sequence.id) is sequence
@@ -73,6 +73,8 @@ class Places:
         del self.sequences[sequence.id]
         self.turns.leave(sequence)
         self._take_out(sequence)
+        if sequence.guide:
+            sequence.guide.end()
         if sequence.fetch:
             self.events.append(Abandoned(sequence.fetch))
         if not sequence.in_flight:

@@ -98,6 +98,9 @@ class Scheduler:
             token = next(sampled) if chunk.samples else None
             for _ in chunk.scored or ():
                 self._places.events.append(Scored(chunk.sequence.id, next(scoring)))
+            if chunk.missed:
+                self._take_back(chunk)
+                continue
             # A guess that gave no token is left for the next step, which can say what was wrong.
             counts = not chunk.guessed or (chunk.stands and token is not None)
             self.cache.states.settle(chunk, counts)
@@ -135,6 +138,13 @@ class Scheduler:
         totals.steps += 1
         totals.computed_tokens += sum(end - start for start, end in spans)
         totals.guesses += len(guessed)
+
+    def _take_back(self, chunk: Chunk) -> None:
+        whole = chunk.sequence.take_back(chunk)
+        if not self._places.is_live(chunk.sequence):
+            self.cache.release(chunk.sequence)
+        elif not whole:
+            self._seating.preempt(chunk.sequence)
 
     def _advance(self, chunk: Chunk, token: int | None, score: Score | None, now: float) -> None:
         sequence = chunk.sequence

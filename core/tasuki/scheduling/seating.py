@@ -18,7 +18,7 @@ class Seating:
         while victim := self._grow_running() or self._admit(now):
             if not may_preempt:
                 return False
-            self._preempt(victim)
+            self.preempt(victim)
         return True
 
     def _grow_running(self) -> Sequence | None:
@@ -47,11 +47,11 @@ class Seating:
                 places.running.append(sequence)
         return None
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         if sequence.fetch:
             self._fetches.doubt(sequence.fetch)
         elif sequence.held_from is not None:  # its pages may have been named, so the hold must end
-            self._places.fail(sequence, "batch work gave way")
+            self._places.fail(sequence, "its pages were needed")
         else:
             self._places.requeue(sequence)

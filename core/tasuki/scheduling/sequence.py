@@ -20,18 +20,17 @@ State: TypeAlias = tuple[int, ...]  # the pages of one recurrent state
 class Guide(Protocol):
     """Follows an answer through its request's grammar."""
 
-    nothing: bytes  # the mask that allows no token
+    missed: int | None  # the position that its latest row did not sample, for want of a mask
+
+    @property
+    def busy(self) -> bool:
+        """With that mask."""
 
     @property
     def problem(self) -> str | None:
         """Why it allows nothing."""
 
-    def allowed(
-        self, tokens: "array[int]", start: int, latest: int | None, guessed: tuple[int, ...]
-    ) -> bytes: ...
-
-    def give_up(self) -> None:
-        """It allows nothing from now on. Another thread may still be inside `allowed`."""
+    def end(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -101,6 +100,12 @@ class Sequence:
         return self.planned > self.computed
 
     @property
+    def stalled(self) -> bool:
+        """It has missed a token, and cannot yet try again."""
+        guide = self.guide
+        return bool(guide and guide.missed and (self.in_flight or guide.busy))
+
+    @property
     def decoding(self) -> bool:
         return self.planned == self.length - 1 and self.length > len(self.request.prompt)
 
@@ -142,6 +147,14 @@ class Sequence:
         self.awaited += chunk.samples
         return chunk
 
+    def take_back(self, chunk: "Chunk") -> bool:
+        """Its last chunk is to be planned again. False if that wrote over the state it read."""
+        self.planned, self.awaited = chunk.start, 0
+        if chunk.source is chunk.target:
+            return not chunk.source
+        self.borrowed = chunk.source
+        return True
+
     def start(self, now: float) -> None:
         if self.started is None:
             self.started = now
@@ -175,6 +188,11 @@ class Chunk:
     guessed: tuple[int, ...] = ()
     source: State = ()  # none at the start of a sequence
     target: State = ()
+
+    @property
+    def missed(self) -> bool:
+        guide = self.sequence.guide
+        return guide is not None and guide.missed == self.end
 
     @property
     def stands(self) -> bool:

@@ -40,12 +40,14 @@ class States:
         anchors = (each for each in sequence.anchors if each > start)
         return min(sequence.length, start - start % self._period + self._period, *anchors)
 
-    def keep_if_wanted(self, sequence: Sequence) -> None:
-        """Before its next chunk is planned. An answer may end after any page."""
+    def keep_if_wanted(self, sequence: Sequence, end: int) -> None:
+        """Before its next chunk is planned. An answer may end after any page, and a chunk that
+        samples under a grammar may be taken back."""
         at = sequence.planned
-        if not self._pages or not at or at % self._page_size or sequence.borrowed or not self.spare:
+        if not self._pages or not at or sequence.borrowed or not self.spare:
             return
-        if at in sequence.anchors or not at % self._period or at > sequence.request.asked:
+        worthy = at in sequence.anchors or not at % self._period or at > sequence.request.asked
+        if (worthy and not at % self._page_size) or (sequence.guide and end == sequence.length):
             sequence.borrowed, sequence.state = sequence.state, self.allocate()
 
     def settle(self, chunk: Chunk, counts: bool) -> None:

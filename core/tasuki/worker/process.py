@@ -50,6 +50,7 @@ async def run_worker(add_role: AddRole, settings: WorkerSettings, lifetime: Life
     cluster = settings.cluster
     directory = Directory(cluster.redis, cluster.secret) if cluster.redis else None
     flush_traces = export_traces(cluster.traces_endpoint, settings.role)
+    host.allow_many_connections()  # each grammar has one to its cell
     ranks = await start_ranks(settings, lifetime)
     listening = await start_worker(settings, add_role, ranks)
     worker, own = listening.worker, listening.registration
@@ -89,7 +90,7 @@ async def start_worker(
     transports = ShardedTransports(own_transports(id, loaded.memory, settings), shards)
     identity = await transports.describe()
     identity.MergeFrom(_identity(settings, loaded, description))
-    guides = Guides(files, loaded.limits.vocabulary)
+    guides = Guides(files, loaded.limits.vocabulary, loaded.engine.wake)
     worker = Worker(identity, settings, loaded.engine, loaded.memory, transports, guides)
 
     server = internal_server(settings.cluster)

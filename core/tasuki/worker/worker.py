@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tasuki.engine.loop import Engine
+from tasuki.guiding.masker import NO_CELL, TOO_COMPLEX
 from tasuki.kernels.pages import PageMemory
 from tasuki.model.grammars import BadGrammar
 from tasuki.scheduling.events import Abandoned, Event, Failed, Fetch, Ready, Scored, Token
@@ -19,7 +20,7 @@ from tasuki.settings import WorkerSettings
 from tasuki.transfer.sharded import ShardedTransports
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki.worker.fetching import Handoff
-from tasuki.worker.guiding import Guides, NoRoomForGrammar
+from tasuki.worker.guiding import Guides
 from tasuki.worker.links import Links
 
 Begin: TypeAlias = Callable[[Scheduler, Guide | None], None]  # makes a sequence
@@ -128,9 +129,9 @@ class Worker:
         try:
             guide = await self._guides.make(grammar, tenant)
         except BadGrammar:  # the gateway has checked all but what depends on the vocabulary
-            self._dispatch([Failed(id, "the grammar is too complex to follow")])
-        except NoRoomForGrammar:
-            self._dispatch([Failed(id, "too many of this key's grammars have overrun")])
+            self._dispatch([Failed(id, TOO_COMPLEX)])
+        except OSError:
+            self._dispatch([Failed(id, NO_CELL)])
         else:
             if id in self._listeners:
                 self.engine.submit(lambda scheduler: begin(scheduler, guide))

@@ -19,6 +19,7 @@ from tasuki.settings import GatewayOptions
 from tasuki_gateway.apis import chat, completions, messages, messages_input, openai, responses
 from tasuki_gateway.apis.interface import Api
 from tasuki_gateway.arrival import Arrival
+from tasuki_gateway.ask import Ask
 from tasuki_gateway.errors import (
     ApiError,
     BadRequest,
@@ -120,13 +121,12 @@ class HttpFront:
         return _with_id(response, arrival)
 
     async def count_tokens(self, request: Request) -> Response:
-        ask = messages_input.read_uncapped(await self._read_json(request))
+        ask = await read_json(request, self._gateway, messages_input.read_uncapped)
         with self._gateway.using(ask.options.model, tenant := request.scope["tenant"]) as model:
             return JsonResponse({"input_tokens": len(await model.tokenize(ask, tenant))})
 
     async def tokenize(self, request: Request) -> Response:
-        body = await self._read_json(request)
-        ask = chat.read(body) if body.get("messages") else completions.read(body)
+        ask = await read_json(request, self._gateway, _chat_or_prompt)
         with self._gateway.using(ask.options.model, tenant := request.scope["tenant"]) as model:
             tokens = await model.tokenize(ask, tenant)
         return JsonResponse(
@@ -134,7 +134,7 @@ class HttpFront:
         )
 
     async def detokenize(self, request: Request) -> Response:
-        given = parse(await self._read_json(request), Tokens)
+        given = await read_json(request, self._gateway, partial(parse, shape=Tokens))
         with self._gateway.using(given.model, tenant := request.scope["tenant"]) as model:
             return JsonResponse({"prompt": await model.detokenize(given.tokens, "tokens", tenant)})
 
@@ -162,8 +162,8 @@ class HttpFront:
         return JsonResponse(await self._gateway.status())
 
     async def _start(self, api: Api, request: Request, arrival: Arrival) -> Response:
-        body = await self._read_json(request)
-        ask, delivery = api.read(body), parse(body, openai.Delivery)
+        body, ask = await read_json(request, self._gateway, lambda body: (body, api.read(body)))
+        delivery = parse(body, openai.Delivery)
         answer = await self._gateway.start(arrival, ask)
         try:
             replies = api.replies(answer, ask, body)
@@ -173,8 +173,9 @@ class HttpFront:
             return EventStreamResponse(answer, api, replies, self._options.sse_keep_alive)
         return AnswerResponse(answer, api, replies)
 
-    async def _read_json(self, request: Request) -> Json:
-        return await read_json(request, self._gateway.largest_body)
+
+def _chat_or_prompt(body: Json) -> Ask:
+    return chat.read(body) if body.get("messages") else completions.read(body)
 
 
 async def _metrics(collect: Collect, request: Request) -> Response:

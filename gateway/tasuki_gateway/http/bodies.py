@@ -1,30 +1,40 @@
 """A request's body as JSON, within limits."""
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from tasuki_gateway.errors import BadField, BodyTooLarge, ClientGone
 from tasuki_gateway.fields import Json, load_json
+from tasuki_gateway.gateway import Gateway
+from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE
 
-BYTES_FOR_EACH_VALUE = 16
+Result = TypeVar("Result")
+
 BODY_WAIT_S = 120
 
 
-async def read_json(request: Request, limit: int) -> Json:
-    content = await _read(request, limit)
-    # Parsing holds the GIL, and far longer for many small values than for as much text.
-    if content.count(b"{") + content.count(b"[") > (most := limit // BYTES_FOR_EACH_VALUE):
+async def read_json(request: Request, gateway: Gateway, read: Callable[[Json], Result]) -> Result:
+    content = await read_bytes(request, limit := gateway.largest_body)
+    brackets, commas = content.count(b"{") + content.count(b"["), content.count(b",")
+    if brackets > (most := limit // BYTES_FOR_EACH_VALUE):
         raise BodyTooLarge(f"body: the limit is {most} opening brackets", "body")
-    if content.count(b",") > most:
-        raise BadField(_largest_field(content), f"is too large: a body may have {most} commas")
-    if not isinstance(body := load_json(content, "body"), dict):
-        raise BadField("body", "must be a JSON object")
-    return body
+
+    def parse() -> Result:
+        if commas > most:
+            why = f"is too large: a body may have {most} commas"
+            raise BadField(_largest_field(content), why)
+        if not isinstance(body := load_json(content, "body"), dict):
+            raise BadField("body", "must be a JSON object")
+        return read(body)
+
+    return await gateway.reading.run(request.scope["tenant"], brackets + commas, parse)
 
 
-async def _read(request: Request, limit: int) -> bytearray:
+async def read_bytes(request: Request, limit: int) -> bytearray:
     content = bytearray()
     try:
         async with asyncio.timeout(BODY_WAIT_S):

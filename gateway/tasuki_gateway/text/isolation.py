@@ -1,4 +1,4 @@
-"""Grammars are made and checked in processes of their own.
+"""Grammars are made and checked in cells.
 
 llguidance recurses as deep as a schema's references lead, and overflows the stack on a few
 kilobytes of them. Other schemas take minutes. No limit on a schema's form catches them all, so each
@@ -6,22 +6,17 @@ is tried where that costs nobody else, and workers get only what has passed.
 """
 
 import json
-import resource
-import signal
-import subprocess
-import sys
-import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import LifoQueue
 
 import msgspec
 import structlog
 from cachetools import LRUCache
 from msgspec import Struct
 
+from tasuki.cells.nursery import Allowance, Cell, CellDied, Nursery
 from tasuki.lane import Lane
+from tasuki.model.grammars import GRAMMARS_KEPT
 from tasuki_gateway.ask import Shape, Tool
 from tasuki_gateway.errors import ApiError, BadField, stack_of
 from tasuki_gateway.text.call_formats import FORMATS
@@ -30,10 +25,9 @@ from tasuki_gateway.text.parser import Markup, Thinking
 
 log = structlog.get_logger()
 
-PROCESSES_FOR_A_KEY = 2  # so that one slow grammar holds up no other
-KEPT = 32  # an app sends the same few again and again, and these wait behind no new one
-CPU_S, MEMORY = 5, 2 << 30  # for one request's grammar
-STACK = 4 << 20  # half of a thread's usual, so that what passes here is safe on a worker
+CELLS_FOR_A_KEY = 2  # in each lane
+QUICK = Allowance(most_s=0.05, prompt_s=0.05, nicest=0)
+SLOW = Allowance(most_s=5, prompt_s=0.05, nicest=10)
 
 
 class _Job(Struct):
@@ -67,27 +61,39 @@ class Recipe:
 
 
 class GrammarMaker:
-    """A process starts when it is first needed, and ends when its input does."""
+    """Each has a short try first, so a usual grammar never waits for a slow one to end."""
 
     def __init__(self) -> None:
-        self._lane = Lane(PROCESSES_FOR_A_KEY)
-        self._kept = LRUCache[tuple[str, Recipe], str](KEPT)
-        self._idle: LifoQueue[subprocess.Popen[bytes] | None] = LifoQueue()
-        for _ in range(self._lane.threads):
-            self._idle.put(None)
+        self._nursery = Nursery(_warm_up)
+        self._quick, self._slow = Lane(CELLS_FOR_A_KEY), Lane(CELLS_FOR_A_KEY)
+        self._idle: list[Cell[None]] = []
+        self._kept = LRUCache[tuple[str, Recipe], str](GRAMMARS_KEPT)
 
     async def make(self, recipe: Recipe, tenant: str) -> str:
-        grammar = self._kept.get((tenant, recipe))
-        if not grammar:
-            grammar = await self._lane.run(tenant, partial(self._try, recipe))
+        if not (grammar := self._kept.get((tenant, recipe))):
+            quickly = partial(self._try, recipe, QUICK, self._idle)
+            try:
+                grammar = await self._quick.run(tenant, quickly)
+            except CellDied:
+                grammar = await self._make_slowly(recipe, tenant)
             self._kept[tenant, recipe] = grammar
         return grammar
 
-    def _try(self, recipe: Recipe) -> str:
-        if not (reply := self._exchange(recipe.job)):
+    async def _make_slowly(self, recipe: Recipe, tenant: str) -> str:
+        """In a cell that is not kept, since it may have grown large."""
+        try:
+            return await self._slow.run(tenant, partial(self._try, recipe, SLOW, []))
+        except CellDied:
             why = "cannot be followed: it is too large, or nested too deeply"
-            raise BadField(recipe.param, why)
-        outcome = msgspec.json.decode(reply, type=_Outcome)
+            raise BadField(recipe.param, why) from None
+
+    def _try(self, recipe: Recipe, allowance: Allowance, idle: list[Cell[None]]) -> str:
+        try:
+            cell = idle.pop()
+        except IndexError:
+            cell = self._nursery.cell()
+        outcome = cell.run(partial(_outcome_of, recipe.job), allowance)
+        idle.append(cell)
         if outcome.refusal:
             raise BadField(*outcome.refusal)
         if outcome.fault:
@@ -95,38 +101,13 @@ class GrammarMaker:
             raise ApiError("internal error")
         return outcome.grammar
 
-    def _exchange(self, job: bytes) -> bytes | None:
-        """None if it has killed the process."""
-        process = self._idle.get()
-        try:
-            if not process or process.poll() is not None:
-                process = _start()
-            assert process.stdin and process.stdout
-            with suppress(BrokenPipeError):
-                process.stdin.write(job + b"\n")
-                process.stdin.flush()
-            if (reply := process.stdout.readline()).endswith(b"\n"):
-                return reply
-            process.communicate()
-            if process.returncode >= 0:
-                raise ChildProcessError
-            return None
-        finally:
-            self._idle.put(process)
+
+def _warm_up() -> None:
+    """So that cells inherit what llguidance builds when it is first used."""
+    answer_grammar(Shape("json", {"type": "object"}, ""), Markup(), (), forced=False)
 
 
-def _start() -> subprocess.Popen[bytes]:
-    # What Rust says as it dies could quote the request. Ctrl-C is for the gateway, which drains.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-
-
-def _outcome_of(line: bytes) -> _Outcome:
+def _outcome_of(line: bytes, _: None) -> _Outcome:
     try:
         job = msgspec.convert(json.loads(line), _Job)
         format = None if job.format is None else FORMATS[job.format]
@@ -136,18 +117,3 @@ def _outcome_of(line: bytes) -> _Outcome:
         return _Outcome(refusal=error.parts)
     except Exception as error:
         return _Outcome(fault=stack_of(error))
-
-
-def _serve() -> None:
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_S)  # whose signal ends the process
-        sys.stdout.buffer.write(msgspec.json.encode(_outcome_of(line)) + b"\n")
-        sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # the limit is lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    threading.stack_size(STACK)
-    threading.Thread(target=_serve).start()
