@@ -16,6 +16,7 @@ from tasuki.model.grammars import Grammars
 from tasuki.model.spellings import Spellings
 from tasuki.model.text_files import read_text_files
 from tasuki.request import Sampling
+from tasuki.settings import KernelChoice
 from tasuki.worker.guiding import Guides
 from tasuki_gateway.text.rules import Rules
 from tests.support.engines import cluster, until
@@ -133,13 +134,14 @@ async def test_streams_go_on_while_a_mask_is_late(tiny, monkeypatch):
         assert len((await late)[0]) == 20
 
 
+@pytest.mark.parametrize("kernels", ["auto", "reference"], ids=["in turn", "overlapped"])
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
-async def test_late_masks_change_no_answer(tiny, monkeypatch, family):
+async def test_late_masks_change_no_answer(tiny, monkeypatch, family, kernels):
     async def answers():
-        async with cluster(tiny(family)) as running:
+        async with cluster(tiny(family), kernels=KernelChoice(kernels)) as running:
             one = partial(running.generate, [5, 6, 7] * 9, 60, grammar=TEXT, logprobs=1)
             written = [(await one(Sampling(seed=seed)))[0] for seed in range(3)]
-            return written, running.decode.engine.load.computed_tokens
+            return written, running.decode.engine.load
 
     def never_in_time(self, jobs):
         missed = threading.Event()
@@ -156,8 +158,8 @@ async def test_late_masks_change_no_answer(tiny, monkeypatch, family):
     monkeypatch.setattr(Masker, "make", never_in_time)
     monkeypatch.setattr(masks, "usual_s", lambda _: 0)
     monkeypatch.setattr("tasuki.engine.steering.make_masks", without_waiting)
-    written, rows = await answers()
-    assert written == expected and rows >= 2 * 3 * 59
+    written, load = await answers()
+    assert written == expected and load.computed_tokens >= 2 * 3 * 59 and not load.preemptions
 
 
 def test_ambiguous_schemas_fail_alone(smol):

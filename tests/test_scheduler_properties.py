@@ -83,12 +83,15 @@ class Node:
         guessing = Guessing(Cheat(rng), rows, CONTEXT, self.cache, pace)
         self.scheduler = Scheduler(self.cache, limits, pace, guessing)
         self.memory = [[None] * PAGE for _ in range(self.cache.pool.total)]
-        self.rng, self.misses = rng, 0
+        self.rng, self.missed, self.misses = rng, set(), 0
         self.overlaps = rng.random() < 0.6
         self.fetches, self.running, self.sampled, self.published = [], (), {}, {}
 
     def step(self, now):
         """As the engine does. A step works as late as a GPU could: just before it is read."""
+        for sequence in self.scheduler._places.sequences.values():
+            if guide := sequence.guide:
+                guide.busy &= self.rng.random() < 0.5
         running, self.running = self.running, self.scheduler.plan(now)
         self.make_masks(self.running)
         self.finish(running, now)
@@ -97,15 +100,13 @@ class Node:
             self.finish(running, now)
 
     def make_masks(self, plan):
-        for sequence in self.scheduler._places.sequences.values():
-            if guide := sequence.guide:
-                guide.busy &= self.rng.random() < 0.5
         for chunk in plan:
             if (guide := chunk.sequence.guide) and chunk.samples and not chunk.guessed:
                 assert not guide.busy and not guide.ended
                 guide.busy = not guide.missed and self.rng.random() < 0.3
                 guide.missed = chunk.end if guide.busy else None
-                self.misses += guide.busy
+                if guide.busy:
+                    self.missed.add(id(chunk))
 
     def finish(self, plan, now):
         sampled = []
@@ -119,7 +120,10 @@ class Node:
                 self.attend(chunk, tokens, group, window)
             self.recur(chunk, tokens)
             if chunk.samples:
-                sampled.append((sequence, None if chunk.missed else next_token(tokens)))
+                missed = id(chunk) in self.missed
+                self.missed.discard(id(chunk))
+                self.misses += missed
+                sampled.append((sequence, None if missed else next_token(tokens)))
         if plan:
             self.sampled = dict(sampled)
             self.scheduler.apply(plan, [token for _, token in sampled], now, now + 1)

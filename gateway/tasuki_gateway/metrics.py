@@ -13,7 +13,7 @@ from tasuki_gateway.deltas import Summary
 from tasuki_gateway.errors import CAUSES, ApiError, ClientGone
 from tasuki_gateway.latency import BUCKETS, WINDOW_S, Latency, percentiles
 
-FAILURES = "unavailable", "internal", "invalid_request", "overloaded"  # once an answer has begun
+FAILURES = "unavailable", "internal", "invalid_request"  # once an answer has begun
 STAGES = "gateway", "queue", "prefill", "transfer", "decode"
 
 

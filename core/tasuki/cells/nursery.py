@@ -49,6 +49,8 @@ class Nursery(Generic[State]):
     """A process that makes a state once, and forks cells that each have a copy of it. Unlike a
     service, it has no threads to make forking unsafe."""
 
+    _next: Connection
+
     def __init__(self, prepare: Callable[[], State]) -> None:
         self._prepare = pickle.dumps(prepare)
         self._lock = threading.Lock()
@@ -82,4 +84,4 @@ class Nursery(Generic[State]):
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        self._next: Connection = self._order()
+        self._next = self._order()
