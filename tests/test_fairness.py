@@ -13,8 +13,9 @@ from tasuki.model.text_files import read_text_files
 from tasuki.settings import GatewayOptions
 from tasuki.wire.v1 import worker_pb2 as pb
 from tasuki_gateway.apis import completions
+from tasuki_gateway.errors import Overloaded
 from tasuki_gateway.prompts import Prompter
-from tasuki_gateway.reading import Reading
+from tasuki_gateway.reading import MOST_UNREAD, Reading
 from tasuki_gateway.served_model import ServedModel
 from tasuki_gateway.text.isolation import QUICK, GrammarMaker
 from tests.support.engines import cancel, until
@@ -109,13 +110,16 @@ async def test_leaving_wins_a_key_no_more_threads():
 
 
 async def test_a_large_request_waits_only_for_its_keys_others_of_that_size():
-    reading, released = Reading(), threading.Event()
-    flooding = asyncio.gather(*(reading.run("a", 200_000, released.wait) for _ in range(FLOOD)))
+    reading, released, size = Reading(), threading.Event(), MOST_UNREAD // (FLOOD + 1)
+    flood = (reading.run("a", size, 200_000, released.wait) for _ in range(FLOOD))
+    flooding = asyncio.gather(*flood)
     try:
         async with asyncio.timeout(60):
             await asyncio.sleep(0)
             for tenant, values in (("b", 200_000), ("a", 20_000), ("a", 10)):
-                assert await reading.run(tenant, values, lambda: "read") == "read"
+                assert await reading.run(tenant, size, values, lambda: "read") == "read"
+            with pytest.raises(Overloaded):
+                await reading.run("a", 2 * size, 200_000, int)
     finally:
         released.set()
-    assert all(await flooding)
+    assert all(await flooding) and await reading.run("a", MOST_UNREAD, 200_000, int) == 0

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class Lane:
-    """A key's work waits behind its own. Admission bounds how much of it there is."""
+    """A key's work waits behind its own. The caller bounds how much of it there is."""
 
     def __init__(self, threads_for_a_key: int, rests: bool = False) -> None:
         """It `rests` after work that holds the GIL, for as long again."""
@@ -35,3 +35,13 @@ class Lane:
         running.add_done_callback(end)
         await asyncio.wait([running])
         return running.result()
+
+
+class LanesBySize:
+    """Work waits only behind work that is within four times its size."""
+
+    def __init__(self, threads_for_a_key: int, rests: bool = False) -> None:
+        self._lanes = defaultdict[int, Lane](lambda: Lane(threads_for_a_key, rests))
+
+    def of(self, size: int) -> Lane:
+        return self._lanes[size.bit_length() // 2]

@@ -20,7 +20,7 @@ from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.ask import Ask
 from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
 from tasuki_gateway.gateway import MOST_OPEN_REQUESTS, Gateway
-from tasuki_gateway.grpc_messages import USUAL_VALUE_BYTES, ReadMessages
+from tasuki_gateway.grpc_messages import ReadMessages, read_in_turn
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 LARGEST_REQUEST = 16 << 20
@@ -103,8 +103,9 @@ class GenerationService(GenerationServicer):
                 return pb.DetokenizeResponse(text=text)
 
     async def _read(self, request: pb.GenerateRequest, tenant: str) -> Ask:
-        values = request.ByteSize() // USUAL_VALUE_BYTES
-        return await self._gateway.reading.run(tenant, values, partial(generation.read, request))
+        return await read_in_turn(
+            self._gateway, tenant, request.ByteSize(), partial(generation.read, request)
+        )
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))

@@ -1,6 +1,6 @@
 """A gRPC request's bytes as a message, within limits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from tasuki_gateway.errors import BadRequest, Unauthenticated
+from tasuki_gateway.errors import ApiError, BadRequest, Unauthenticated
 from tasuki_gateway.gateway import Gateway
-from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE
+from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE, Result
 
 USUAL_VALUE_BYTES = 4
 IDS_TO_A_VALUE = 16
@@ -47,9 +47,15 @@ class ReadMessages(grpc.aio.ServerInterceptor):
             tenant = gateway.keys.tenant(dict(context.invocation_metadata()))
         parse = partial(parse_within, gateway.largest_body // BYTES_FOR_EACH_VALUE, kind, content)
         try:
-            return await gateway.reading.run(tenant, len(content) // USUAL_VALUE_BYTES, parse)
-        except BadRequest as error:
+            return await read_in_turn(gateway, tenant, len(content), parse)
+        except ApiError as error:
             await context.abort(error.grpc_status, str(error))
+
+
+async def read_in_turn(
+    gateway: Gateway, tenant: str, size: int, read: Callable[[], Result]
+) -> Result:
+    return await gateway.reading.run(tenant, size, size // USUAL_VALUE_BYTES, read)
 
 
 def parse_within(most: int, kind: Any, content: bytes) -> Any:

@@ -31,7 +31,8 @@ async def read_json(request: Request, gateway: Gateway, read: Callable[[Json], R
             raise BadField("body", "must be a JSON object")
         return read(body)
 
-    return await gateway.reading.run(request.scope["tenant"], brackets + commas, parse)
+    tenant = request.scope["tenant"]
+    return await gateway.reading.run(tenant, len(content), brackets + commas, parse)
 
 
 async def read_bytes(request: Request, limit: int) -> bytearray:

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from tasuki.cells.nursery import Allowance, Cell, CellDied, Nursery
-from tasuki.lane import Lane
+from tasuki.lane import Lane, LanesBySize
 from tasuki.model.grammars import GRAMMARS_KEPT
 from tasuki_gateway.ask import Shape, Tool
 from tasuki_gateway.errors import ApiError, BadField, stack_of
@@ -65,7 +65,7 @@ class GrammarMaker:
 
     def __init__(self) -> None:
         self._nursery = Nursery(_warm_up)
-        self._quick, self._slow = Lane(CELLS_FOR_A_KEY), Lane(CELLS_FOR_A_KEY)
+        self._quick, self._slow = LanesBySize(CELLS_FOR_A_KEY), Lane(CELLS_FOR_A_KEY)
         self._idle: list[Cell[None]] = []
         self._kept = LRUCache[tuple[str, Recipe], str](GRAMMARS_KEPT)
 
@@ -73,7 +73,7 @@ class GrammarMaker:
         if not (grammar := self._kept.get((tenant, recipe))):
             quickly = partial(self._try, recipe, QUICK, self._idle)
             try:
-                grammar = await self._quick.run(tenant, quickly)
+                grammar = await self._quick.of(len(recipe.job)).run(tenant, quickly)
             except CellDied:
                 grammar = await self._make_slowly(recipe, tenant)
             self._kept[tenant, recipe] = grammar
