@@ -14,6 +14,7 @@ from typing import Annotated
 import grpc
 import typer
 
+from tasuki import host
 from tasuki.wire.v1 import generation_pb2 as pb
 from tests.support.checkpoints import SMOL
 from tests.support.server import HELLO, Server
@@ -123,6 +124,7 @@ def main(kinds: Annotated[list[str] | None, typer.Argument()] = None, together: 
     ):
         usual = usual_requests(server)
         usual["long prompt"]()
+        host.settle_memory()  # or our own collections would show as gaps
         for kind in kinds or DEAR:
             flood = []
             for route, body in map(DEAR[kind], range(together)):
