@@ -16,7 +16,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki.wire.v1.generation_pb2_grpc import GenerationStub
 from tasuki_gateway.errors import BadRequest
-from tasuki_gateway.grpc_messages import parse_within
+from tasuki_gateway.grpc_messages import parse_within, values_in
+from tasuki_gateway.reading import INLINE_VALUES
 from tests.support.server import HELLO
 
 SERVICE = "tasuki.wire.v1.Generation"
@@ -186,6 +187,14 @@ def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(channel, fi
     content = pb.GenerateRequest(**fields).SerializeToString() * times  # which merges them
     call = channel.unary_stream(f"/{SERVICE}/GenerateStream")(content)
     assert call.code() == grpc.StatusCode.INVALID_ARGUMENT and "262144 values" in call.details()
+
+
+def test_long_text_is_read_at_once_and_many_turns_are_not():
+    def waits(**fields):
+        content = pb.GenerateRequest(**fields).SerializeToString()
+        return values_in(pb.GenerateRequest, content) > INLINE_VALUES
+
+    assert not waits(prompt="a, " * 100_000) and waits(chat={"messages": HELLO * 2000})
 
 
 def test_counting_values_refuses_nothing_that_protobuf_would_read():

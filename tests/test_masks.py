@@ -19,6 +19,7 @@ from tasuki.request import Sampling
 from tasuki.settings import KernelChoice
 from tasuki.worker.guiding import Guides
 from tasuki_gateway.text.rules import Rules
+from tests.support.checkpoints import END
 from tests.support.engines import cluster, until
 from tests.support.server import all_gone
 
@@ -100,6 +101,26 @@ async def test_a_killed_cell_loses_no_answer_and_a_forgotten_grammar_keeps_none(
     for number in range(40):
         await guides.make(f'start: "{number}"', "")
     await until(lambda: len(cells()) == guides._kept.maxsize + 1)
+
+
+async def test_cells_that_were_killed_while_idle_fail_nothing(guides, spell):
+    follower, cells = await guides.make(TEXT, ""), psutil.Process(guides._nursery._process.pid)
+    await until(lambda: len(cells.children()) == 2 and guides._nursery._next.poll())
+    for cell in (killed := cells.children()):
+        cell.kill()
+    await until(lambda: all_gone(killed))
+    answers = (follower, spell("a")), (await guides.make('start: "xy"', ""), spell("x"))
+    assert await allow_anything(*answers) == [True, True]
+
+
+async def test_an_answers_end_costs_no_cell_when_steps_overlap(tiny):
+    options = {"grammar": 'start: "abc"', "stop_tokens": frozenset([END])}
+    async with cluster(tiny("llama"), True, kernels=KernelChoice.REFERENCE) as running:
+        masker = (await running.decode._guides.make(options["grammar"], "")).masker
+        cell = masker._cell
+        for _ in range(6):
+            assert (await running.generate([1], 20, **options))[0][-1] == END
+        assert masker._cell is cell
 
 
 def test_an_answer_that_outspends_its_tokens_ends_however_much_it_saved():

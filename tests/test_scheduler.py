@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,6 +86,15 @@ def test_prompts_take_only_the_slack_of_running_streams():
     rig.add("long", range(1000))
     step = rig.step()
     assert step["stream"] == 1 and 19 <= step["long"] <= 20
+
+
+def test_a_stream_that_waits_for_a_mask_still_paces_prompts():
+    rig, guide = Rig(), SimpleNamespace(missed=2, busy=False)
+    rig.scheduler.add("stream", Request("stream", (1,), 100), 0, guide=guide)
+    assert [rig.step(), rig.step()] == [{"stream": 1}] * 2
+    guide.busy = True
+    rig.add("long", range(1000))
+    assert len(rig.events) == 1 and rig.step() in ({"long": 19}, {"long": 20})
 
 
 def test_prompts_that_arrive_together_compute_their_shared_start_once():

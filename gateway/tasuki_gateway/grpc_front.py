@@ -20,7 +20,7 @@ from tasuki_gateway.arrival import Arrival
 from tasuki_gateway.ask import Ask
 from tasuki_gateway.errors import ApiError, ClientGone, Unauthenticated
 from tasuki_gateway.gateway import MOST_OPEN_REQUESTS, Gateway
-from tasuki_gateway.grpc_messages import ReadMessages, read_in_turn
+from tasuki_gateway.grpc_messages import ReadMessages, values_in
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 LARGEST_REQUEST = 16 << 20
@@ -99,13 +99,13 @@ class GenerationService(GenerationServicer):
     ) -> pb.DetokenizeResponse:
         async with self._explaining(context):
             with self._gateway.using(request.model, tenant := self._tenant(context)) as model:
-                text = await model.detokenize(list(request.ids), "ids", tenant)
+                text = await model.detokenize(request.ids, "ids", tenant)
                 return pb.DetokenizeResponse(text=text)
 
     async def _read(self, request: pb.GenerateRequest, tenant: str) -> Ask:
-        return await read_in_turn(
-            self._gateway, tenant, request.ByteSize(), partial(generation.read, request)
-        )
+        content, read = request.SerializeToString(), partial(generation.read, request)
+        values = values_in(pb.GenerateRequest, content)
+        return await self._gateway.reading.run(tenant, len(content), values, read)
 
     def _tenant(self, context: Any) -> str:
         return self._gateway.keys.tenant(dict(context.invocation_metadata()))

@@ -1,6 +1,6 @@
 """A gRPC request's bytes as a message, within limits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -11,9 +11,10 @@ from google.protobuf.message import DecodeError
 
 from tasuki_gateway.errors import ApiError, BadRequest, Unauthenticated
 from tasuki_gateway.gateway import Gateway
-from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE, Result
+from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE, INLINE_VALUES
 
 USUAL_VALUE_BYTES = 4
+LARGEST_COUNTED = 1 << 20  # bytes, on the event loop
 IDS_TO_A_VALUE = 16
 LARGEST_STREAMED = 1 << 16  # only reflection takes a stream, of names
 HOLD_JSON = {"json_schema", "parameters", "arguments", "chat_template_kwargs"}
@@ -31,7 +32,7 @@ class ReadMessages(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if not (handler := await continuation(handler_call_details)):
             return None
-        kind = handler.request_deserializer.__self__
+        kind = type(handler.request_deserializer(b""))
         if handler.request_streaming:
             return handler._replace(request_deserializer=partial(_or_empty, kind))
         style = "unary_stream" if handler.response_streaming else "unary_unary"
@@ -47,26 +48,33 @@ class ReadMessages(grpc.aio.ServerInterceptor):
             tenant = gateway.keys.tenant(dict(context.invocation_metadata()))
         parse = partial(parse_within, gateway.largest_body // BYTES_FOR_EACH_VALUE, kind, content)
         try:
-            return await read_in_turn(gateway, tenant, len(content), parse)
+            return await gateway.reading.run(tenant, len(content), values_in(kind, content), parse)
         except ApiError as error:
             await context.abort(error.grpc_status, str(error))
 
 
-async def read_in_turn(
-    gateway: Gateway, tenant: str, size: int, read: Callable[[], Result]
-) -> Result:
-    return await gateway.reading.run(tenant, size, size // USUAL_VALUE_BYTES, read)
+def values_in(kind: Any, content: bytes) -> int:
+    """Roughly, at little cost. Text counts for next to nothing."""
+    guess = len(content) // USUAL_VALUE_BYTES
+    countable = guess > INLINE_VALUES and len(content) <= LARGEST_COUNTED
+    with suppress(DecodeError):
+        if countable and not _exceeds(INLINE_VALUES, kind, content):
+            return INLINE_VALUES
+    return guess
 
 
 def parse_within(most: int, kind: Any, content: bytes) -> Any:
     """protobuf has no such limit, and would make gigabytes of a few million empty messages."""
-    so_far = accumulate(_counts(kind.DESCRIPTOR, content, 0, len(content)))
     try:
-        if len(content) > most and any(values > most for values in so_far):
+        if len(content) > most and _exceeds(most, kind, content):
             raise BadRequest(f"the message is too large: it may have {most} values")
         return kind.FromString(content)
-    except (DecodeError, IndexError):
+    except DecodeError:
         raise BadRequest("the message is not valid") from None
+
+
+def _exceeds(most: int, kind: Any, content: bytes) -> bool:
+    return any(x > most for x in accumulate(_counts(kind.DESCRIPTOR, content, 0, len(content))))
 
 
 def _or_empty(kind: Any, content: bytes) -> Any:
@@ -102,8 +110,8 @@ def _counts(descriptor: Any, content: bytes, at: int, end: int) -> Iterator[int]
 def _varint(content: bytes, start: int) -> tuple[int, int]:
     """And where it ends."""
     value = 0
-    for index in range(10):
-        value |= (content[start + index] & 127) << 7 * index
-        if content[start + index] < 128:
+    for index, byte in enumerate(content[start : start + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
             return value, start + index + 1
     raise DecodeError

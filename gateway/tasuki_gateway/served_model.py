@@ -90,9 +90,12 @@ class ServedModel:
         self._check_ids(prompted.prompts[0], ask.param)
         return prompted.prompts[0]
 
-    async def detokenize(self, tokens: list[int], param: str, tenant: str) -> str:
-        self._check_ids(tokens, param)
-        return await self._run(tenant, len(tokens), partial(self._text_of, tokens))
+    async def detokenize(self, tokens: Collection[int], param: str, tenant: str) -> str:
+        def spell() -> str:
+            self._check_ids(listed := list(tokens), param)
+            return self._text_of(listed)
+
+        return await self._run(tenant, len(tokens), spell)
 
     async def _run(self, tenant: str, effort: int, work: Callable[[], Result]) -> Result:
         if effort <= INLINE_CHARACTERS:

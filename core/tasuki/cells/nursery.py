@@ -36,6 +36,10 @@ class Cell(Generic[State]):
         except (EOFError, ConnectionError):
             raise ChildProcessError("a cell did not start") from None
 
+    @property
+    def died_idle(self) -> bool:
+        return self._connection.poll()
+
     def run(self, work: Callable[[State], Result], allowance: Allowance) -> Result:
         """Both the work and its result are pickled."""
         try:
@@ -58,6 +62,10 @@ class Nursery(Generic[State]):
 
     def cell(self) -> Cell[State]:
         """From any thread. The next is forked ahead, so that nobody waits for that."""
+        cell = self._take()
+        return self._take() if cell.died_idle else cell
+
+    def _take(self) -> Cell[State]:
         with self._lock:
             if self._process.poll() is not None:
                 self._start()

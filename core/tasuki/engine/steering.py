@@ -58,8 +58,10 @@ class Steering:
                 written = sequence.tokens[sequence.request.asked :]
                 if sequence in carried and before:
                     previous = previous or before.read()
-                    if (latest := previous[carried[sequence]]) is not None:
-                        written.append(latest)
+                    latest = previous[carried[sequence]]
+                    if latest is None or latest in sequence.request.stop_tokens:
+                        continue  # it has ended, and nothing may follow a grammar's end
+                    written.append(latest)
                 guided[row] = Row(guide, chunk.end, written, chunk.guessed)
         if guided:
             masks = make_masks(list(guided.values()))

@@ -69,7 +69,7 @@ class Masker:
 
     def _make(self, jobs: list[Job]) -> None:
         live = [job for job in jobs if not (job.account.ended or job.account.problem)]
-        alone = len(live) == 1 and not self._read
+        alone = len(live) == 1 and not self._cell
         if live and (problem := self._try(live)):
             self._cell, self._read = None, {}
             for job in (job for job in live if not job.guessed):

@@ -32,7 +32,7 @@ class Places:
     @property
     def wanting(self) -> list[Sequence]:
         """Those that a step may compute."""
-        return [s for s in self.running if not (s.at_limit(s.length, self._context) or s.stalled)]
+        return [s for s in self.running if not s.at_limit(s.length, self._context)]
 
     def is_live(self, sequence: Sequence) -> bool:
         return self.sequences.get(sequence.id) is sequence

@@ -33,10 +33,12 @@ class StepPlanner:
     def plan(self, wanting: list[Sequence], in_handoff: bool) -> Plan:
         """Every stream has a token, and prompts have the budget. Batch work has all that only when
         it is alone. Otherwise it has the rows that hide in the time that reading weights takes.
-        Guesses are only for a step that has no prompt waiting on it."""
+        Guesses are only for a step that has no prompt waiting on it. A stream that has stalled has
+        no row, but will want the next step as soon as any other."""
         foremost = [s for s in wanting if not s.request.batch] or wanting
-        streams = [self.cache.plan(s, s.length) for s in foremost if s.decoding]
-        budget = min(self.limits.prompt_tokens, self.pace.slack if streams else float("inf"))
+        decoding = [s for s in foremost if s.decoding]
+        streams = [self.cache.plan(s, s.length) for s in decoding if not s.stalled]
+        budget = min(self.limits.prompt_tokens, self.pace.slack if decoding else float("inf"))
         spare = self.limits.sequences - len(wanting)
         prompts = list(self._prompts(foremost, budget, self.limits.smallest_chunk, spare))
         if self.guessing and streams and not prompts:
@@ -45,7 +47,7 @@ class StepPlanner:
             used = sum(chunk.end - chunk.start for chunk in streams + prompts)
             rows = min(self.limits.smallest_chunk // 2, self.limits.prompt_tokens) - used
             batch = [s for s in wanting if s.request.batch]
-            writing = [s for s in batch if s.decoding][: max(rows, 0)]
+            writing = [s for s in batch if s.decoding and not s.stalled][: max(rows, 0)]
             extra = [self.cache.plan(s, s.length) for s in writing]
             streams += extra
             if rows > len(extra):
@@ -61,7 +63,7 @@ class StepPlanner:
 
         Each sequence has a row of logits, and prompts that are being scored share the `spare` ones.
         """
-        prompts = self.turns.order_prompts(s for s in sequences if s.prompting)
+        prompts = self.turns.order_prompts(s for s in sequences if s.prompting and not s.stalled)
         if not prompts:
             return
         coming = {name for each in sequences for name in self.cache.names_in_flight(each)}

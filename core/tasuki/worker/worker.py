@@ -130,7 +130,7 @@ class Worker:
             guide = await self._guides.make(grammar, tenant)
         except BadGrammar:  # the gateway has checked all but what depends on the vocabulary
             self._dispatch([Failed(id, TOO_COMPLEX)])
-        except OSError:
+        except (OSError, RuntimeError):  # the second, for want of a thread
             self._dispatch([Failed(id, NO_CELL)])
         else:
             if id in self._listeners:

@@ -15,6 +15,7 @@ from tasuki_gateway.reading import BYTES_FOR_EACH_VALUE
 Result = TypeVar("Result")
 
 BODY_WAIT_S = 120
+TEXT_TO_A_VALUE = 256  # bytes. A string can hold JSON whose commas are escaped
 
 
 async def read_json(request: Request, gateway: Gateway, read: Callable[[Json], Result]) -> Result:
@@ -31,8 +32,8 @@ async def read_json(request: Request, gateway: Gateway, read: Callable[[Json], R
             raise BadField("body", "must be a JSON object")
         return read(body)
 
-    tenant = request.scope["tenant"]
-    return await gateway.reading.run(tenant, len(content), brackets + commas, parse)
+    values = brackets + commas + len(content) // TEXT_TO_A_VALUE
+    return await gateway.reading.run(request.scope["tenant"], len(content), values, parse)
 
 
 async def read_bytes(request: Request, limit: int) -> bytearray:
