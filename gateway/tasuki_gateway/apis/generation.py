@@ -5,7 +5,7 @@ from dataclasses import asdict
 from tasuki.wire.convert import FINISH_TO_WIRE, stated_fields
 from tasuki.wire.v1 import generation_pb2 as pb
 from tasuki_gateway.apis import chat, completions
-from tasuki_gateway.ask import Ask
+from tasuki_gateway.ask import MOST_MESSAGES, MOST_TOOLS, Ask
 from tasuki_gateway.deltas import CallPart, Logprob, Piece, Said, gather
 from tasuki_gateway.errors import BadField
 from tasuki_gateway.fields import Json, load_json
@@ -37,16 +37,17 @@ def read(request: pb.GenerateRequest) -> Ask:
 
 
 def _chat_body(given: pb.Chat) -> Json:
+    """One past a limit is enough to be refused."""
     forced = {"name": given.forced_tool} if given.HasField("forced_tool") else None
     return {
         "messages": [
             stated_fields(message)
             | {"content": message.content, "tool_calls": list(map(_past_call, message.tool_calls))}
-            for message in given.messages
+            for message in given.messages[: MOST_MESSAGES + 1]
         ],
         "tools": [
             stated_fields(tool) | {"parameters": load_json(tool.parameters or "null", "tools")}
-            for tool in given.tools
+            for tool in given.tools[: MOST_TOOLS + 1]
         ],
         "tool_choice": forced or given.tool_choice or None,
         "parallel_tool_calls": given.parallel_tool_calls
