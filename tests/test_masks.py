@@ -28,7 +28,7 @@ TEXT = "start: /[a-z]{200}/"
 
 
 def ambiguous(ways):
-    """Three opening brackets in, a mask takes minutes."""
+    """Three opening brackets in, a mask takes many seconds."""
     arrays = [{"type": "array", "items": {"$ref": "#"}, "minItems": n} for n in range(ways)]
     return {"anyOf": arrays}
 

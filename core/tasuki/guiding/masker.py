@@ -1,6 +1,6 @@
 """Makes the masks of one grammar, in a cell.
 
-llguidance's own limits let one mask take hours, and only a process can be stopped. Its answers
+llguidance's limits do not bound a mask's time, and only a process can be stopped. Its answers
 share a lexer, which grows until it fails. So when a cell is lost, they are tried one by one in a
 new one, and only an answer that fails with a new cell to itself is at fault.
 """
