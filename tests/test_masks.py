@@ -108,7 +108,7 @@ async def test_cells_that_were_killed_while_idle_fail_nothing(guides, spell):
     await until(lambda: len(cells.children()) == 2 and guides._nursery._next.poll())
     for cell in (killed := cells.children()):
         cell.kill()
-    await until(lambda: all_gone(killed))
+    await until(lambda: not any(x.is_running() for x in killed))  # a zombie may still have a thread
     answers = (follower, spell("a")), (await guides.make('start: "xy"', ""), spell("x"))
     assert await allow_anything(*answers) == [True, True]
 
