@@ -41,7 +41,8 @@ class Cell(Generic[State]):
         return self._connection.poll()
 
     def run(self, work: Callable[[State], Result], allowance: Allowance) -> Result:
-        """Both the work and its result are pickled."""
+        """Both the work and its result are pickled, on a socket that only we and the cell hold.
+        What a client sent is only ever a value inside them."""
         try:
             self._connection.send((work, allowance))
             return cast(Result, self._connection.recv())
