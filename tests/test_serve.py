@@ -109,6 +109,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(tmp_p
         (["--speculate", "./mismatched"], "another vocabulary"),
         (["--quantize", "fp8"], "use --quantize int8"),
         (["--kv-dtype", "fp8"], "use --kv-dtype int8"),
+        (["--block-size", "64"], "need --block-size 16"),
         (["--quantize", "int8", "--kernels", "reference"], "for the default CPU kernels"),
     ],
 )

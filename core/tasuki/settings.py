@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+CPU_PAGE_SIZE = 16  # tokens
+
 
 class Role(StrEnum):
     PREFILL = "prefill"

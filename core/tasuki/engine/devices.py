@@ -18,11 +18,10 @@ from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 from tasuki.model.spec import ModelSpec
-from tasuki.settings import EightBit, KernelChoice, Loan, Role, WorkerSettings
+from tasuki.settings import CPU_PAGE_SIZE, EightBit, KernelChoice, Loan, Role, WorkerSettings
 
 log = structlog.get_logger()
 
-HOST_PAGE_SIZE = 16
 GPU_PAGE_SIZE = 128  # lets flash-attn 3 and 4 load a page with one bulk copy
 FIRST_WITH_FP8 = 8, 9  # Ada
 GPU_OVERHEAD = 3 << 29  # a worker's CUDA context, cuBLAS's workspaces and the graphs
@@ -70,7 +69,7 @@ def choose_kernels(wanted: Wanted) -> Kernels:
     if options.kernels is KernelChoice.TRITON or (on_gpu and options.kernels is KernelChoice.AUTO):
         operations, page_size = _gpu_operations(wanted, formats, page_size)
     else:
-        operations, page_size = reference.OPERATIONS, page_size or HOST_PAGE_SIZE
+        operations, page_size = reference.OPERATIONS, page_size or CPU_PAGE_SIZE
     stream = CudaStream(device) if on_gpu else PlainStream(device)
     graphs = operations.capturable and settings.role is Role.DECODE and not options.enforce_eager
     loan = None if wanted.beside else settings.placement.loan
@@ -83,8 +82,6 @@ def _cpu_kernels(wanted: Wanted) -> Kernels:
     from tasuki.kernels.cpu.kernels import CpuKernels
 
     options, beside = wanted.settings.options, wanted.beside
-    if options.block_size not in (None, CpuKernels.page_size):
-        raise StartupError(f"the CPU kernels need --block-size {CpuKernels.page_size}")
     torch.set_num_threads(1)  # the cores belong to our own threads
     role = wanted.settings.role
     board = beside.board if isinstance(beside, CpuKernels) else CoreBoard.of_this_host(role)

@@ -15,7 +15,7 @@ from tasuki.model.memory import host_allowance
 from tasuki.model.sharding import check_shardable
 from tasuki.model.spec import ModelSpec, read_spec
 from tasuki.model.text_files import read_text_files
-from tasuki.settings import EightBit, EngineOptions, KernelChoice, Role
+from tasuki.settings import CPU_PAGE_SIZE, EightBit, EngineOptions, KernelChoice, Role
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ def prepare_model(
             options = prepare_draft(options, folder)
 
     for _, placement in workers:
-        check_eight_bit(options, placement.device)
+        check_kernel_options(options, placement.device)
     log.info("loading", model=model)
     folder = fetch_model(model, before_weights, weights=not options.random_weights)
     return folder, options
@@ -60,12 +60,14 @@ def _check_draft(options: EngineOptions, model: Path, draft: Path) -> None:
         raise StartupError(f"{options.draft} has another vocabulary than the model's")
 
 
-def check_eight_bit(options: EngineOptions, device: str) -> None:
+def check_kernel_options(options: EngineOptions, device: str) -> None:
     """Whether a GPU is new enough for fp8 is left to its worker, since that takes torch."""
     if device.partition(":")[0] == "cpu" and options.kernels is KernelChoice.AUTO:
         for option, value in (("--quantize", options.quantize), ("--kv-dtype", options.kv_dtype)):
             if value is EightBit.FP8:
                 raise StartupError(f"{option} fp8 is for GPUs: on a CPU, use {option} int8")
+        if options.block_size not in (None, CPU_PAGE_SIZE):
+            raise StartupError(f"the CPU kernels need --block-size {CPU_PAGE_SIZE}")
     elif options.quantize is EightBit.INT8:
         raise StartupError("--quantize int8 is for the default CPU kernels: on a GPU, use fp8")
 

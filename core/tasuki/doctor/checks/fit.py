@@ -11,7 +11,7 @@ from tasuki.doctor.messages import Fit
 from tasuki.engine import devices
 from tasuki.engine.blueprint import Blueprint
 from tasuki.engine.collectives import backend_for
-from tasuki.launcher.preflight import check_eight_bit
+from tasuki.launcher.preflight import check_kernel_options
 from tasuki.model.memory import CachePlan
 from tasuki.settings import Placement, Role, Shard, WorkerSettings
 from tasuki.sizes import format_size
@@ -39,7 +39,7 @@ def examine(workers: list[WorkerSettings]) -> Fit:
     count = len(workers[0].placement.ranks)
     try:
         with remedied(KERNELS_REMEDY), capture_logs() as logs:
-            check_eight_bit(workers[0].options, workers[0].placement.device)
+            check_kernel_options(workers[0].options, workers[0].placement.device)
             ranks = [_blueprints(workers, Shard(rank, count)) for rank in range(count)]
     except Failure as failure:
         return Fit(

@@ -28,6 +28,7 @@ from tasuki.kernels.cpu.native import (
     emit_splat,
     intrinsic,
 )
+from tasuki.settings import CPU_PAGE_SIZE
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _WIDE = "+avx512f" in _FEATURES
@@ -36,7 +37,7 @@ _BYTE_PRODUCTS = ("+avx512vnni" if _WIDE else "+avxvnni") in _FEATURES.split(","
 LANES = 16 if _WIDE else 8
 PANEL = 2 * LANES  # a tile's columns
 TILE_ROWS = 12 if _WIDE else 5  # two sums a row, with registers to spare for the operands
-PAGE_SIZE = 16  # tokens
+PAGE_SIZE = CPU_PAGE_SIZE
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
