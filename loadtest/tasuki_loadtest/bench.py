@@ -86,16 +86,22 @@ class Bench:
                     round = self._maker.make(workload, load, number, target.name not in self._begun)
                     allowed = count * len(round.calls) * (1 - WANTED_SHARE) + 1e-9
                     rounds[target].append(await self._play(target, round, load, allowed))
-        self._results.trials += [
-            Trial(target.name, workload.name, load, method.objective, rounds[target])
-            for target, load in loads.items()
-        ]
+        for target, load in loads.items():
+            trial = Trial(target.name, workload.name, load, method.objective, rounds[target])
+            self._results.trials.append(trial)
+            if method.sweep:  # which may take an hour
+                self._progress.console.out(
+                    f"{self._label(target, load)}: {trial.share_met:.0%} met the objective",
+                    highlight=False,
+                )
+
+    def _label(self, target: Target, load: Load) -> str:
+        return f"{self._workload.name}, {load}, on {target.name}"
 
     async def _play(self, target: Target, round: Round, load: Load, allowed: float) -> Played:
         """A sweep ends a round once it has more misses than are `allowed`."""
         sweep, misses = self._method.sweep, 0
-        label = f"{self._workload.name}, {load}, on {target.name}"
-        bar = self._progress.add_task(label, total=len(round.calls))
+        bar = self._progress.add_task(self._label(target, load), total=len(round.calls))
 
         def go_on(reply: Reply) -> bool:
             nonlocal misses

@@ -23,9 +23,10 @@ INTERRUPTED = 130
 
 
 def run(measure: Measuring, method: Method, outputs: Outputs) -> None:
-    """Ctrl-C still reports the trials that have ended."""
+    """Ctrl-C or SIGTERM still reports the trials that have ended."""
     host.allow_many_connections()
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     gc.freeze()  # a full collection would pass for a stall of the server
     results, status = Results(method), 0
     try:

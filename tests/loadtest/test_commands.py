@@ -1,7 +1,9 @@
 """`tasuki bench` and `tasuki plan`, as a user runs them."""
 
+import asyncio
 import json
 import re
+import signal
 import subprocess
 
 import pytest
@@ -42,6 +44,22 @@ def test_bench_measures_both_fronts_side_by_side(smol, tmp_path):
         ] * 4
     assert sse["cache_hit_rate"] == pytest.approx(3 * 192 / 820)
     assert page.read_text().count('<rect class="streaming"') == 8
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+async def test_a_sweep_says_how_it_goes_and_loses_nothing_if_stopped(stop, tmp_path):
+    work = "--sweep --rate 50 --requests 5 --input-tokens 40 --output-tokens 5 --tokenizer bytes"
+    async with Mock() as mock, asyncio.timeout(60):
+        bench = await asyncio.create_subprocess_exec(
+            *(*TASUKI, "bench", f"ours={mock.url}", *work.split(), "--json", tmp_path / "out"),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        assert re.search(rb"on ours: \d+% met the objective", await bench.stderr.readline())
+        bench.send_signal(stop)
+        table, _ = await bench.communicate()
+    assert bench.returncode == 130 and b"the run was interrupted" in table
+    assert json.loads((tmp_path / "out").read_text())["trials"][0]["rate"] == 50
 
 
 async def test_the_page_keeps_names_as_text_and_fetches_nothing():
