@@ -85,7 +85,7 @@ async def test_a_mask_that_never_ends_is_stopped_and_fails_no_other_answer(guide
     before, bad, after = [await guides.make(grammar, "") for _ in range(3)]
     answers = (before, spell("a")), (bad, spell("[[[")), (after, spell("aa"))
     assert await allow_anything(*answers) == [True, False, True]
-    assert TOO_SLOW in bad.problem and not before.problem and not after.problem
+    assert bad.problem == TOO_SLOW and not before.problem and not after.problem
     cells = psutil.Process(guides._nursery._process.pid).children
     await until(lambda: len(cells()) == 2)  # the grammar's, and the next
 
@@ -130,7 +130,7 @@ def test_an_answer_that_outspends_its_tokens_ends_however_much_it_saved():
         dearer.charge(0)
     for _ in range(6):
         dearer.charge(0.06)
-    assert not dear.problem and TOO_SLOW in dearer.problem
+    assert not dear.problem and dearer.problem == TOO_SLOW
 
 
 async def test_streams_go_on_while_a_mask_is_late(tiny, monkeypatch):

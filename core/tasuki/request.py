@@ -67,6 +67,14 @@ class Score(NamedTuple):
         return Score(tuple(tokens), tuple(max(LEAST_LOGPROB, each) for each in logprobs))
 
 
+class Problem(NamedTuple):
+    """Why a worker gave a request up."""
+
+    reason: str
+    detail: str = ""  # may quote the request, so only its client sees it
+    invalid: bool = False  # the request is at fault, and would fail again
+
+
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"

@@ -129,6 +129,6 @@ class Session:
                     self.cancel(id)
             case Scored(_, score):
                 self._updates.add(pb.Update(id=id, prompt_score=score_to_wire(score)))
-            case Failed(_, reason):
-                self._updates.add(pb.Update(id=id, error=reason))
-                self.cancel(id, reason.partition(": ")[0])  # the rest may quote the request
+            case Failed(_, (reason, detail, invalid)):
+                self._updates.add(pb.Update(id=id, error=reason, detail=detail, invalid=invalid))
+                self.cancel(id, reason)

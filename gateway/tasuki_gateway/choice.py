@@ -72,7 +72,8 @@ class Choice:
         if news == "token":
             self._write(update)
         elif news == "error":
-            self.audience.fail(_worker_error(update.error))
+            kind, why = BadRequest if update.invalid else ApiError, update.error
+            self.audience.fail(kind(f"the worker could not go on: {why}", quoting=update.detail))
         elif score := score_from_wire(update.prompt_score):
             self._prompt_logprobs.append(self.scribe.logprob(score))
 
@@ -107,10 +108,3 @@ class Choice:
             return []
         first = self.request.prompt[0]
         return [Logprob(first, self.scribe.spellings.pieces[first], None), *self._prompt_logprobs]
-
-
-def _worker_error(reported: str) -> ApiError:
-    """A grammar is the client's, and would fail again if the client took it for our fault."""
-    problem, _, detail = reported.partition(": ")
-    kind = BadRequest if problem.startswith("the grammar") else ApiError
-    return kind(f"the worker could not go on: {problem}", quoting=detail)

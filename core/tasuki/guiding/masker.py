@@ -13,12 +13,14 @@ from functools import partial
 from tasuki.cells.nursery import Allowance, Cell, CellDied, Nursery
 from tasuki.guiding.matching import Matching, Question, Reply
 from tasuki.model.grammars import BadGrammar
+from tasuki.request import Problem
 
 MOST_SAVED_S, EARNED_A_TOKEN_S = 0.25, 0.01  # of processor time, for each answer
 USUAL_S, USUAL_A_MASK_S = 0.005, 0.0002
 COMPILING = Allowance(most_s=20, prompt_s=0.05, nicest=10)
-TOO_COMPLEX, TOO_SLOW = "the grammar is too complex to follow", "it takes too long"
-NO_CELL = "no process could be started for the grammar"
+TOO_COMPLEX = Problem("the grammar is too complex to follow", invalid=True)
+TOO_SLOW = TOO_COMPLEX._replace(detail="it takes too long")
+NO_CELL = Problem("no process could be started for the grammar")
 
 
 def usual_s(masks: int) -> float:
@@ -31,13 +33,13 @@ class Account:
     """Of one answer."""
 
     left_s: float = MOST_SAVED_S
-    problem: str | None = None
+    problem: Problem | None = None
     ended: bool = False
 
     def charge(self, spent_s: float) -> None:
         self.left_s = min(self.left_s, MOST_SAVED_S) + EARNED_A_TOKEN_S - spent_s
         if self.left_s < 0:
-            self.problem = f"{TOO_COMPLEX}: {TOO_SLOW}"
+            self.problem = TOO_SLOW
 
 
 @dataclass(eq=False)
@@ -81,18 +83,18 @@ class Masker:
             job.mask = job.mask or self.nothing
         self._on_made()
 
-    def _try(self, jobs: list[Job]) -> str | None:
+    def _try(self, jobs: list[Job]) -> Problem | None:
         """Returns why it failed."""
         try:
             replies = self._ask(self._cell or self._open(), jobs)
         except CellDied:
-            return f"{TOO_COMPLEX}: {TOO_SLOW}"
+            return TOO_SLOW
         except BadGrammar:
             return TOO_COMPLEX
         except OSError:
             return NO_CELL
-        if problem := next((reply.problem for reply in replies if reply.problem), None):
-            return f"{TOO_COMPLEX}: {problem}"
+        if detail := next((reply.problem for reply in replies if reply.problem), None):
+            return TOO_COMPLEX._replace(detail=detail)
         for job, reply in zip(jobs, replies, strict=True):
             if not job.guessed:
                 job.account.charge(reply.spent_s)

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from typing import NamedTuple
 
 from tasuki.guiding.masker import Account, Job, Masker, usual_s
+from tasuki.request import Problem
 
 
 class Follower:
@@ -18,7 +19,7 @@ class Follower:
         self._latest = Job(self._account, (), mask=masker.first)
 
     @property
-    def problem(self) -> str | None:
+    def problem(self) -> Problem | None:
         return self._account.problem
 
     @property

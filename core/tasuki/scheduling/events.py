@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tasuki.request import Finish, PromptReport, Request, Score
+from tasuki.request import Finish, Problem, PromptReport, Request, Score
 from tasuki.scheduling.sources import Source
 
 
@@ -27,7 +27,7 @@ class Scored:
 @dataclass(frozen=True, slots=True)
 class Failed:
     id: str
-    reason: str
+    problem: Problem
 
 
 @dataclass(frozen=True, slots=True)

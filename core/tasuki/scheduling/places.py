@@ -8,7 +8,7 @@
 A sequence keeps its pages until every step that it is in has been applied, even if it has ended.
 """
 
-from tasuki.request import Request, Score
+from tasuki.request import Problem, Request, Score
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Abandoned, Event, Failed, Token
 from tasuki.scheduling.sequence import Sequence
@@ -64,8 +64,8 @@ class Places:
         if finish:
             self.leave(sequence)
 
-    def fail(self, sequence: Sequence, reason: str) -> None:
-        self.events.append(Failed(sequence.id, reason))
+    def fail(self, sequence: Sequence, problem: Problem) -> None:
+        self.events.append(Failed(sequence.id, problem))
         self.leave(sequence)
 
     def leave(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ has guesses.
 from collections import deque
 from collections.abc import Iterable
 
-from tasuki.request import Request, Score
+from tasuki.request import Problem, Request, Score
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.events import Event, Failed, Scored
 from tasuki.scheduling.fetches import Fetches, unread_s
@@ -22,7 +22,8 @@ from tasuki.scheduling.sequence import Chunk, Guide, Sequence
 from tasuki.scheduling.sources import Sourcing
 from tasuki.scheduling.steps import Limits, Plan, StepPlanner
 
-NOT_FINITE = "the model's output was not finite"
+NOT_FINITE = Problem("the model's output was not finite")
+OUTSIDE_LIMITS = Problem("the prompt is outside this worker's limits")
 
 
 class Scheduler:
@@ -52,7 +53,7 @@ class Scheduler:
         prompt, limits, places = request.prompt, self._limits, self._places
         first = places.sequences.get(leader)
         if not (first or (0 < len(prompt) < limits.context and max(prompt) < limits.vocabulary)):
-            places.events.append(Failed(id, "the prompt is outside this worker's limits"))
+            places.events.append(Failed(id, OUTSIDE_LIMITS))
             return
         sequence = places.enter(id, request, now, hold_from, first)
         sequence.sourcing = None if sequence.scoring else sourcing  # a peer sends pages, not logits

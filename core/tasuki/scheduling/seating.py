@@ -1,5 +1,6 @@
 """Which sequences have pages: those that are admitted, and those that must give theirs up."""
 
+from tasuki.request import Problem
 from tasuki.scheduling.fetches import Fetches
 from tasuki.scheduling.following import follows, lead_if_far_behind
 from tasuki.scheduling.places import Places
@@ -52,6 +53,6 @@ class Seating:
         if sequence.fetch:
             self._fetches.doubt(sequence.fetch)
         elif sequence.held_from is not None:  # its pages may have been named, so the hold must end
-            self._places.fail(sequence, "its pages were needed")
+            self._places.fail(sequence, Problem("its pages were needed"))
         else:
             self._places.requeue(sequence)

@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
-from tasuki.request import Finish, PromptReport, Request
+from tasuki.request import Finish, Problem, PromptReport, Request
 from tasuki.scheduling.events import Fetch
 from tasuki.scheduling.names import page_names
 from tasuki.scheduling.sources import Sourcing
@@ -27,7 +27,7 @@ class Guide(Protocol):
         """With that mask."""
 
     @property
-    def problem(self) -> str | None:
+    def problem(self) -> Problem | None:
         """Why it allows nothing."""
 
     def end(self) -> None: ...

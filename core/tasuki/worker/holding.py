@@ -43,7 +43,7 @@ async def hold_pages(
                 await context.write(pb.HandoffReply(confirmed=True))
                 return
         assert isinstance(event, Failed)
-        facts = {"problem": event.reason.partition(": ")[0]}  # the rest may quote the request
+        facts = {"problem": event.problem.reason}
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, facts["problem"])
     finally:
         reading.close()

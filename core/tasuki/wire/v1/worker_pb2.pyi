@@ -1098,11 +1098,17 @@ class Update(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    INVALID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     token: _builtins.int
     error: _builtins.str
     """The request has failed, for this reason."""
     finish: _generation_pb2.FinishReason.ValueType
+    detail: _builtins.str
+    """More about an error. It may quote the request, so it is for the client and not for a log."""
+    invalid: _builtins.bool
+    """The error is the request's fault, and would come again."""
     @_builtins.property
     def prompt_score(self) -> Global___Score:
         """Of the prompt's next token, from its second on."""
@@ -1123,10 +1129,12 @@ class Update(_message.Message):
         finish: _generation_pb2.FinishReason.ValueType = ...,
         report: Global___PromptReport | None = ...,
         score: Global___Score | None = ...,
+        detail: _builtins.str = ...,
+        invalid: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "news", b"news", "prompt_score", b"prompt_score", "report", b"report", "score", b"score", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "id", b"id", "news", b"news", "prompt_score", b"prompt_score", "report", b"report", "score", b"score", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "error", b"error", "finish", b"finish", "id", b"id", "invalid", b"invalid", "news", b"news", "prompt_score", b"prompt_score", "report", b"report", "score", b"score", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["token", "error", "prompt_score"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
