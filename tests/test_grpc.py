@@ -129,7 +129,8 @@ def test_tools_reasoning_and_choices_stream_as_they_come_whole(agent):
             {"role": "tool", "content": "?"},
         ]
         after = stub.Generate(pb.GenerateRequest(chat={"messages": history}))
-        forced = stub.Generate(pb.GenerateRequest(chat=chat | {"forced_tool": "time"}))
+        forcing = chat | {"forced_tool": "time"}
+        forced = stub.Generate(pb.GenerateRequest(chat=forcing, sampling={"seed": 0}))
     for choice in (whole, *whole.other_choices):
         calls = [call for x in pieces if x.index == choice.index for call in x.tool_calls]
         assert [call.name for call in calls if call.id] == [call.name for call in choice.tool_calls]

@@ -193,6 +193,7 @@ def write_scripted(folder, chains=CHAINS, size=264):
         parameter.data.fill_("norm" in name)
     model.model.embed_tokens.weight.data = torch.eye(size)
     model.model.embed_tokens.weight.data[POISON] = torch.nan
+    model.lm_head.weight.data[POISON] = -4  # off its chains it draws at random, but never this
     for chain in chains:
         for token, following in pairwise(chain):
             model.lm_head.weight.data[following, token] = 4
