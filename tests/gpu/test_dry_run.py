@@ -5,23 +5,27 @@ import os
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
-from tasuki.kernels.cuda.attention import Gpu
+from tasuki.kernels.cuda.language import Gpu
 from tests.support import dry_run
 
 pytestmark = pytest.mark.hostonly
 
-KERNELS = {"_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
+KERNELS = {"_linear", "_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
+KERNELS |= {"_recur", "_choose", "_list_pairs", "_multiply", "_add_up"}
 
 
-@pytest.fixture(scope="module", params=[{}, dry_run.FP8], ids=["16-bit", "fp8"])
+@pytest.fixture(scope="module", params=[("llama-8b", {}), ("qwen3.5-moe", dry_run.FP8)], ids=str)
 def launches(request):
-    with dry_run.recorded_launches() as launches:
-        sampled = dry_run.launch_steps(dry_run.LLAMA_8B, Gpu(132, 227 << 10), **request.param)
-    return sampled, launches, bool(request.param)
+    """The last step, and the launches while graphs were captured and after."""
+    (model, formats), gpu, early = request.param, Gpu(132, 227 << 10), []
+    with dry_run.recorded_launches() as every:
+        last = dry_run.launch_steps(
+            dry_run.MODELS[model], gpu, lambda: early.extend(every), **formats
+        )
+    return last, early, every[len(early) :]
 
 
 def test_no_step_waits_for_the_device_until_its_tokens_are_read(launches):
@@ -32,11 +36,11 @@ def test_no_step_waits_for_the_device_until_its_tokens_are_read(launches):
 
 
 def test_no_batch_makes_a_kernel_compile_again_after_warm_up(launches):
-    forms = {(each[0].__name__, repr(dry_run.specialisation(*each))) for each in launches[1]}
-    # With and without a residual; for prompts and for streams that are split.
-    expected = Counter(KERNELS) + Counter(["_add_norm", "_attention"])
-    expected += Counter(_quantize=2 * launches[2])  # one for each width
-    assert Counter(name for name, _ in forms) == expected
+    early, late = (
+        {(each[0].__name__, repr(dry_run.specialisation(*each))) for each in some}
+        for some in launches[1:]
+    )
+    assert [name for name, _ in late - early] == ["_sample"]  # which is in no graph
 
 
 def compiling(*arguments):
@@ -48,11 +52,12 @@ def compiling(*arguments):
 def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes):
     output = compiling("-m", dry_run.__name__, str(architecture), str(kibibytes << 10))
     built = list(map(json.loads, output.splitlines()))
-    assert {each["kernel"] for each in built} == KERNELS | {"_recur", "_grouped"} | (
+    assert {each["kernel"] for each in built} == KERNELS | (
         {"_quantize"} if architecture == 90 else set()
     )
     assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)
     for each in built:
+        assert each["launch_pdl"] == each["griddepcontrol.wait"] == (architecture == 90)
         if each["kernel"] == "_attention" and each["type"] == "*bf16":
             product = "wgmma" if architecture == 90 and each["BLOCK_ROWS"] >= 64 else "mma.sync"
             assert each[product] and each["cp.async"], "tensor cores, and loads that run ahead"

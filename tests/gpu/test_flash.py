@@ -68,7 +68,7 @@ def stand_in(generation, signature):
         assert given.get("max_seqlen_k", lengths.max()) >= lengths.max()
         assert table.dtype == lengths.dtype == starts.dtype == torch.int32
         assert generation != "flash-attn 2" or keys.shape[1] % 256 == 0
-        spans = Spans(starts, lengths, None, table, 0, 0)
+        spans = Spans(starts, lengths, None, table, 0, 0, 0)
         out = reference.attend(q.flatten(0, -3), Pages(keys, values), spans).view(q.shape)
         return (out, None) if generation == "flash-attn 4" else out
 

@@ -30,6 +30,10 @@ def test_a_padded_graph_equals_an_eager_step_and_writes_nothing_more(tiny, famil
         for rows in (17, 3, 9, 1, 17, 5, 2):  # shrinking leaves stale rows in the buffers
             chunks = [s.plan_to(s.planned + 1) for s in sequences[:rows]]
             logits.append(model.run(*(replace(chunk, samples=True) for chunk in chunks)))
+        for streams, tokens in ((0, 2), (3, 13), (3, 14), (15, 2), (16, 20), (0, 70)):
+            prompt = model.sequence(random_tokens(tokens)).plan_to(tokens)
+            chunks = [model.sequence(random_tokens(1)).plan_to(1) for _ in range(streams)]
+            logits.append(model.run(*chunks, prompt))
         return torch.cat(logits), model.pages.view(torch.float32)
 
     torch.testing.assert_close(run(graphs=True), run(graphs=False), atol=1e-4, rtol=0)
@@ -40,17 +44,19 @@ def test_only_the_pages_in_use_are_sent_and_the_table_never_moves(tiny, monkeypa
     buffers = inputs.InputBuffers(Capacity(8, 8, 1 << 20, 1), bare.model._pool, bare.pages.device)
     monkeypatch.setattr(inputs, "upload", lambda x, to: sent.append(x.nbytes) or upload(x, to))
 
-    def table(lengths, padding):
+    def table(lengths):
         plan = tuple(
             replace(bare.sequence(random_tokens(n)).plan_to(n), start=n - 1) for n in lengths
         )
         batch = make_batch(plan, 16, {})
-        return buffers.load(batch, padding).streams.page_table, batch.page_table[0].tolist()
+        return buffers.load(batch, inputs.Extent(4, 4, 1, 4)).spans[0].page_table, batch.page_table[
+            0
+        ].tolist()
 
-    captured, _ = table([70, 70, 70, 70], 0)
-    later, pages = table([20, 40], 2)
+    captured, _ = table([70, 70, 70, 70])
+    later, pages = table([20, 40])
     width = len(pages[0])
-    assert captured[:, 0, :width].tolist() == [*pages, [0] * width, [0] * width]
+    assert captured[:, :width].tolist() == [*pages, [0] * width, [0] * width]
     assert (later.shape, later.stride()) == (captured.shape, captured.stride())
     assert max(sent) < 2000
 

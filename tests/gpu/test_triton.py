@@ -13,7 +13,7 @@ from tasuki.kernels.cuda import choice, sampling
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.trials import Mismatch, Trials, Widths
 from tasuki.kernels.interface import NOT_FINITE, AttentionShape, CacheShape, DeltaShape
-from tasuki.kernels.tensors.eight_bit import FP8, quantize
+from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.kernels.tensors.kernels import Formats
 from tasuki.kernels.tensors.operations import Spans
 from tasuki.kernels.tensors.paging import Pages
@@ -51,7 +51,9 @@ def test_each_kernel_matches_the_reference(operation, shape, dtype):
     getattr(trials(shape, dtype), operation)(KERNELS[operation])
 
 
-@pytest.mark.parametrize("operation", ["rotate_store", "attend_prompts", "attend_streams"])
+@pytest.mark.parametrize(
+    "operation", ["rotate_store", "attend_prompts", "attend_mixed", "attend_streams"]
+)
 @pytest.mark.parametrize("cache", [FP8, torch.int8])
 @pytest.mark.parametrize("shape", ["llama-8b", "odd"])
 def test_each_kernel_matches_the_reference_with_an_8_bit_cache(operation, cache, shape):
@@ -87,7 +89,9 @@ def one_sequence(queries, length, page):
         return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
     table = indices(page, 0, 0, 0)[None]
-    return Spans(indices(0, queries), indices(length), indices(0, length), table, queries, length)
+    return Spans(
+        indices(0, queries), indices(length), indices(0, length), table, queries, length, 1
+    )
 
 
 def store_and_attend(operations, pages, page):
@@ -154,11 +158,12 @@ def forgets_the_newest_key(queries, pages, spans):
     [
         ("add_norm", lambda x, residual, norm: reference.add_norm(x, None, norm)),
         ("gate", lambda gates, activation, ups: reference.gate(ups, activation, gates)),
-        ("quantize", lambda rows: (quantize(rows)[0], quantize(rows.flip(0) * 1.5)[1])),
+        ("linear", lambda x, layer: reference.linear(x, replace(layer, bias=None))),
         ("gate", lambda *given: reference.gate(*given) * torch.nan),
+        ("experts", lambda x, scores, mix: reference.experts(x, scores, replace(mix, chosen=2))),
         (
-            "multiply_grouped",
-            lambda x, layer, ends: reference.multiply_grouped(x, layer, ends - (ends > 1).int()),
+            "experts",
+            lambda x, scores, mix: reference.experts(x, scores, replace(mix, renormalised=True)),
         ),
         (
             "recur",
@@ -176,6 +181,7 @@ def forgets_the_newest_key(queries, pages, spans):
         ),
         ("rotate_store", lambda q, r, n, slots, p: reference.rotate_store(q, r, n, slots.abs(), p)),
         ("attend_prompts", forgets_the_newest_key),
+        ("attend_mixed", forgets_the_newest_key),
         ("attend_streams", forgets_the_newest_key),
         ("sample", lambda logits, settings, keys: reference.sample(logits, settings, keys + 1)),
     ],
@@ -195,7 +201,7 @@ def test_a_kernel_that_fails_its_check_is_logged_and_the_next_is_taken(monkeypat
     with capture_logs() as logs:
         chosen = choice.choose_operations(GPU, flashes, trials())
     assert (chosen.description, chosen.capturable) == ("triton, attend_prompts by right", True)
-    assert [entry["kernel"] for entry in logs] == ["wrong", "wrong", "right"]
+    assert [entry["kernel"] for entry in logs] == ["wrong", "right", "wrong"]
 
     monkeypatch.setattr(choice.rowwise, "gate", lambda gates, *_: gates)
     chosen = choice.choose_operations(GPU, [], trials())

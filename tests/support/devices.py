@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tasuki.kernels import reference
-from tasuki.kernels.cuda.attention import describe_gpu
 from tasuki.kernels.cuda.choice import own_kernels
+from tasuki.kernels.cuda.language import describe_gpu
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream

@@ -18,8 +18,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import KernelInterface
 
 from tasuki.engine.runner import Runner
-from tasuki.kernels.cuda.attention import Gpu
 from tasuki.kernels.cuda.choice import own_kernels
+from tasuki.kernels.cuda.language import Gpu
 from tasuki.kernels.interface import Capacity
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
@@ -49,10 +49,18 @@ MODELS = {
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
     | {"shared_expert_intermediate_size": 512},
 }
+OPTIONS = "num_warps", "num_stages", "launch_pdl"
+WORDS = "wgmma", "mma.sync", "cp.async", "griddepcontrol.wait"
 FP8, INT8 = {"cache": torch.float8_e4m3fn, "quantizes": True}, {"cache": torch.int8}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 TYPES |= {torch.float8_e4m3fn: "fp8e4nv", torch.int8: "i8"}
 TYPES |= {torch.int32: "i32", torch.int64: "i64", int: "i32", float: "fp32"}
+
+
+class RehearsingStream(PlainStream):
+    def capture(self, work):
+        work()
+        return work
 
 
 @contextmanager
@@ -67,7 +75,7 @@ def recorded_launches():
         yield launches
 
 
-def launch_steps(config, gpu, **formats):
+def launch_steps(config, gpu, captured=lambda: None, **formats):
     """Prompts, streams, both at once, tokens not yet read, penalties, logprobs, and guesses."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -83,7 +91,7 @@ def launch_steps(config, gpu, **formats):
         Formats(weights.dtype, **formats),
         128,
         operations,
-        PlainStream(META),
+        RehearsingStream(META),
         True,
     )
     pages = torch.empty(600, kernels.page_bytes, dtype=torch.uint8, device=META)
@@ -91,6 +99,8 @@ def launch_steps(config, gpu, **formats):
     runner = Runner(
         kernels.bind(load_decoder(spec, weights, kernels).forward, pages, capacity), 128
     )
+
+    captured()
 
     def sequence(length):
         sampling, steering = Sampling(0.7, 0.9, 40, 0.1, 1.1, 0.1, 0.1), {"logit_bias": ((1, 2),)}
@@ -113,7 +123,7 @@ def launch_steps(config, gpu, **formats):
 def specialisation(kernel, arguments, named):
     """What Triton would compile for a launch."""
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    options = {name: values.pop(name) for name in ("num_warps", "num_stages") if name in values}
+    options = {name: values.pop(name) for name in OPTIONS if name in values}
     signature, constants, aligned = {}, {}, []
     for index, name in enumerate(kernel.arg_names):
         value = values[name]
@@ -128,6 +138,8 @@ def specialisation(kernel, arguments, named):
 
 
 def compile_all(architecture, shared_memory):
+    target = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target))
     with recorded_launches() as launches:
         for config in MODELS.values():
             launch_steps(config, Gpu(108, shared_memory))
@@ -138,12 +150,14 @@ def compile_all(architecture, shared_memory):
         signature, constants, aligned, options = specialisation(*launch)
         attributes = {(index,): [["tt.divisibility", 16]] for index in aligned}
         source = ASTSource(launch[0], signature, constants, attributes)
-        built = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        built = triton.compile(source, target, options)
         facts = {"kernel": launch[0].__name__, "shared": built.metadata.shared, **constants}
-        facts |= {word: word in built.asm["ptx"] for word in ("wgmma", "mma.sync", "cp.async")}
+        facts |= {word: word in built.asm["ptx"] for word in WORDS}
         print(
             json.dumps(
-                facts | {"cubin": len(built.asm["cubin"]), "type": next(iter(signature.values()))}
+                facts
+                | options
+                | {"cubin": len(built.asm["cubin"]), "type": next(iter(signature.values()))}
             )
         )
 

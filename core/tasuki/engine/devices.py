@@ -18,7 +18,7 @@ from tasuki.kernels.tensors.kernels import Formats, TensorKernels
 from tasuki.kernels.tensors.operations import Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 from tasuki.model.spec import ModelSpec
-from tasuki.settings import CPU_PAGE_SIZE, EightBit, KernelChoice, Loan, Role, WorkerSettings
+from tasuki.settings import CPU_PAGE_SIZE, EightBit, KernelChoice, Loan, WorkerSettings
 
 log = structlog.get_logger()
 
@@ -71,7 +71,7 @@ def choose_kernels(wanted: Wanted) -> Kernels:
     else:
         operations, page_size = reference.OPERATIONS, page_size or CPU_PAGE_SIZE
     stream = CudaStream(device) if on_gpu else PlainStream(device)
-    graphs = operations.capturable and settings.role is Role.DECODE and not options.enforce_eager
+    graphs = operations.capturable and not options.enforce_eager
     loan = None if wanted.beside else settings.placement.loan
     borrow = partial(_borrow, loan, device, wanted.weights_id)
     return TensorKernels(shape, formats, page_size, operations, stream, graphs, borrow)
@@ -110,7 +110,7 @@ def _gpu_operations(
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs an NVIDIA GPU")
     try:
-        from tasuki.kernels.cuda import attention, choice, flash, trials
+        from tasuki.kernels.cuda import choice, flash, language, trials
     except ImportError as error:
         raise StartupError(f"Triton cannot be loaded ({error}): try --kernels reference") from None
     # flash-attn has no place for a scale for each token, and reads past what it masks.
@@ -126,7 +126,7 @@ def _gpu_operations(
         spec.hidden_size, _widest_mlp(spec), spec.vocab_size, spec.traits.head_norms, sparse
     )
     checks = trials.Trials(wanted.cache, widths, page_size, formats, device)
-    return choice.choose_operations(attention.describe_gpu(device), flashes, checks), page_size
+    return choice.choose_operations(language.describe_gpu(device), flashes, checks), page_size
 
 
 def _borrow(loan: Loan | None, device: torch.device, weights_id: bytes) -> Tensor | None:

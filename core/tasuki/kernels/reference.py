@@ -1,5 +1,6 @@
 """The operations in plain torch: right on any device, and the oracle for the other kernels."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -16,6 +17,7 @@ from tasuki.kernels.interface import (
     Activation,
     DeltaRule,
     DeltaShape,
+    Experts,
     HeadNorms,
     Linear,
     Norm,
@@ -24,6 +26,17 @@ from tasuki.kernels.interface import (
 from tasuki.kernels.tensors.eight_bit import quantize
 from tasuki.kernels.tensors.operations import NO_SLOT, Operations, Runs, Spans
 from tasuki.kernels.tensors.paging import Cells, Pages
+
+
+def linear(
+    x: Tensor, layer: Linear, to_fp8: Callable[[Tensor], tuple[Tensor, Tensor]] = quantize
+) -> Tensor:
+    if layer.scales is None:
+        return functional.linear(x, layer.weight, layer.bias)
+    codes, scales = to_fp8(x)
+    kind = x.dtype if x.is_cpu else torch.bfloat16  # the one that every GPU and torch can give
+    out = torch._scaled_mm(codes, layer.weight.T, scales, layer.scales, out_dtype=kind)
+    return out.to(x.dtype) if layer.bias is None else out.to(x.dtype) + layer.bias
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -60,6 +73,8 @@ def attend(queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
     for (start, end), length, table in zip(
         rows, spans.lengths.tolist(), spans.page_table, strict=True
     ):
+        if start == end:
+            continue
         size, window = pages.keys.shape[1], pages.window or length
         first = max(length - (end - start) + 1 - window, 0)
         used = read_pages(pages, table[first // size : -(-length // size)]).flatten(1, 2)
@@ -104,12 +119,21 @@ def recur(x: Tensor, rule: DeltaRule, cells: Cells, runs: Runs) -> Tensor:
     return out
 
 
-def multiply_grouped(x: Tensor, layer: Linear, ends: Tensor) -> Tensor:
-    groups, weights = x.tensor_split(ends[:-1].tolist()), layer.weight.chunk(len(ends))
-    scales = [1] * len(ends) if layer.scales is None else layer.scales
-    each = zip(groups, weights, scales, strict=True)
-    products = [rows @ weight.to(x.dtype).T * scale for rows, weight, scale in each if len(rows)]
-    return torch.cat(products).to(x.dtype)
+def experts(x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+    def multiply(rows: Tensor, stack: Linear, number: int) -> Tensor:
+        weight = stack.weight.narrow(0, number * stack.outputs, stack.outputs)
+        product = rows @ weight.to(x.dtype).T
+        return product if stack.scales is None else (product * stack.scales[number]).to(x.dtype)
+
+    weights, chosen = scores.softmax(1, dtype=torch.float32).topk(experts.chosen)
+    if experts.renormalised:
+        weights = weights / weights.sum(1, keepdim=True)
+    results = x.new_empty(*chosen.shape, experts.down.outputs)
+    for number in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == number)
+        gates, ups = multiply(x[rows], experts.gate_up, number).chunk(2, dim=1)
+        results[rows, ranks] = multiply(gate(gates, experts.activation, ups), experts.down, number)
+    return (results * (weights * experts.scales[chosen])[..., None]).sum(1).to(x.dtype)
 
 
 def gate(gates: Tensor, activation: Activation, ups: Tensor) -> Tensor:
@@ -127,14 +151,15 @@ def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
 OPERATIONS = Operations(
     description="reference",
     capturable=False,
+    linear=linear,
     add_norm=add_norm,
     rotate_store=rotate_store,
-    attend_prompts=attend,
     attend_streams=attend,
+    attend_mixed=attend,
+    attend_prompts=attend,
     recur=recur,
-    multiply_grouped=multiply_grouped,
+    experts=experts,
     gate=gate,
-    quantize=quantize,
     sample=sample,
 )
 

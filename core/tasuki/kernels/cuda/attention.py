@@ -1,38 +1,31 @@
-"""Paged attention in Triton: one kernel, tiled one way for prompts and another for streams.
+"""Paged attention in Triton, for streams and prompts alike.
 
 A program has a block of one sequence's queries for one KV head. The query heads that share that
-head are packed into its rows, so each key is read once for all of them. A few streams would leave
-most of the GPU idle, so their contexts are split between programs, and the parts then merged.
+head are packed into its rows, so each key is read once for all of them. A block with more than a
+fair share of the step's keys has them split between programs, and the parts are then merged. The
+programs work that out for themselves, so that one graph suits any lengths.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import kernel, power_of_two, unspecialised
+from tasuki.kernels.cuda.language import (
+    SMALLEST_BLOCK,
+    Gpu,
+    inlined,
+    kernel,
+    power_of_two,
+    take_turn,
+)
 from tasuki.kernels.tensors.operations import Spans
 from tasuki.kernels.tensors.paging import Pages
 
-SMALLEST_BLOCK = 16  # of a tensor-core product
-MOST_SPLITS = 32
-PROGRAMS_A_PROCESSOR = 4  # enough loads in flight to fill the memory bus
-
-
-@dataclass(frozen=True)
-class Gpu:
-    processors: int
-    shared_memory: int  # bytes that one program may have
-
-
-def describe_gpu(device: torch.device) -> Gpu:
-    if device.type != "cuda":  # Triton's interpreter: small enough that both forms of launch occur
-        return Gpu(processors=3, shared_memory=1 << 20)
-    properties: Any = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+MOST_SPLITS = tl.constexpr(32)
+MERGED_AT_ONCE = 16  # of a block's rows
 
 
 @dataclass(frozen=True)
@@ -41,109 +34,152 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    programs: int  # for each processor: enough loads in flight to fill the memory bus
 
     def shared_memory(self, head_bytes: int) -> int:
         """The queries, a tile of keys and of values for each stage, and the weights between."""
         return (self.rows + 2 * self.stages * self.keys) * head_bytes + self.rows * self.keys * 4
 
 
-# Largest first. Each is taken if it fits the GPU's shared memory.
-PROMPT_TILINGS = (
-    Tiling(128, 64, 8, 3),
-    Tiling(64, 64, 4, 2),
-    Tiling(32, 32, 4, 2),
-    Tiling(16, 16, 4, 2),
-    Tiling(16, 16, 4, 1),
-)
-STREAM_TILINGS = Tiling(16, 64, 4, 3), Tiling(16, 32, 4, 2), *PROMPT_TILINGS[-2:]
+# Largest first, by the shortest query that they are for. The first that fits the GPU is taken.
+SMALL = Tiling(16, 16, 4, 2, 4), Tiling(16, 16, 4, 1, 4)
+MEDIUM = Tiling(64, 64, 4, 2, 2), Tiling(32, 32, 4, 2, 2), *SMALL
+TILINGS = {
+    512: (Tiling(128, 64, 8, 3, 1), *MEDIUM),
+    2: MEDIUM,
+    1: (Tiling(16, 64, 4, 3, 4), Tiling(16, 32, 4, 2, 4), *SMALL),
+}
 
 
-def attend_prompts(gpu: Gpu, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
-    return _attend(gpu, PROMPT_TILINGS, 1, queries, pages, spans)
-
-
-def attend_streams(gpu: Gpu, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
-    programs = len(queries) * pages.keys.shape[2]
-    splits = min(-(-PROGRAMS_A_PROCESSOR * gpu.processors // programs), MOST_SPLITS)
-    return _attend(gpu, STREAM_TILINGS, splits, queries, pages, spans)
-
-
-def _attend(
-    gpu: Gpu, tilings: tuple[Tiling, ...], splits: int, queries: Tensor, pages: Pages, spans: Spans
-) -> Tensor:
+def attend(gpu: Gpu, queries: Tensor, pages: Pages, spans: Spans) -> Tensor:
     tokens, heads, head_dim = queries.shape
     _, page_size, kv_heads, _ = pages.keys.shape
-    width = max(power_of_two(head_dim), SMALLEST_BLOCK)
-    head_bytes = width * queries.element_size()
-    tiling = next(
-        (t for t in tilings if t.shared_memory(head_bytes) <= gpu.shared_memory), tilings[-1]
+    width, group = max(power_of_two(head_dim), SMALLEST_BLOCK), heads // kv_heads
+    tiling = _choose_tiling(gpu, spans.longest_query, width * queries.element_size())
+    sequences, most_rows = len(spans.lengths), spans.longest_query * group
+    blocks = min(
+        sequences * -(-most_rows // tiling.rows), tokens * group // tiling.rows + sequences
     )
-    out = target = queries.new_empty(queries.shape)
-    log_totals = None
-    if splits > 1:
-        target = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
-        log_totals = target.new_empty(tokens, heads, splits)
-    blocks = -(-spans.longest_query * (heads // kv_heads) // tiling.rows)
-    _attention[blocks, len(spans.lengths), kv_heads * splits](
-        *(queries, pages.keys, pages.values, pages.scales, target, log_totals),
-        *(spans.starts, spans.lengths, spans.page_table),
+    shares = max(tiling.programs * gpu.processors // kv_heads, 2)
+    out = queries.new_empty(queries.shape)
+    parts = queries.new_empty((shares, kv_heads, tiling.rows, head_dim), dtype=torch.float32)
+    common = out, parts, parts.new_empty(parts.shape[:3]), spans.starts, spans.lengths, sequences
+    sizes = {
+        "SHARES": shares,
+        "WINDOW": pages.window,
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "DIM": head_dim,
+        "BLOCK_SEQUENCES": power_of_two(spans.most_sequences),
+        "BLOCK_DIM": width,
+        "BLOCK_ROWS": tiling.rows,
+        "BLOCK_KEYS": min(tiling.keys, page_size),  # so that a tile lies within one page
+    }
+    _attention[min(blocks + shares, blocks * MOST_SPLITS.value) * kv_heads,](
+        *(queries, pages.keys, pages.values, pages.scales, spans.page_table, *common),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        WINDOW=pages.window,
         QUERY_STRIDE=queries.stride(0),
         TABLE_STRIDE=spans.page_table.stride(0),
         PAGE_STRIDE=pages.keys.stride(0),
         PAGE_SIZE=page_size,
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        DIM=head_dim,
-        BLOCK_DIM=width,
-        BLOCK_ROWS=tiling.rows,
-        BLOCK_KEYS=min(tiling.keys, page_size),  # so that a tile lies within one page
+        **sizes,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    if splits > 1:
-        _merge[tokens * heads,](
-            target, log_totals, out, splits, DIM=head_dim, BLOCK_DIM=width, BLOCK_SPLITS=MOST_SPLITS
-        )
+    _merge[min(blocks, shares // 2), kv_heads, min(most_rows, MERGED_AT_ONCE)](*common, **sizes)
     return out
 
 
-@kernel
+def _choose_tiling(gpu: Gpu, longest_query: int, head_bytes: int) -> Tiling:
+    tilings = next(each for least, each in TILINGS.items() if longest_query >= least)
+    fitting = (each for each in tilings if each.shared_memory(head_bytes) <= gpu.shared_memory)
+    return next(fitting, tilings[-1])
+
+
+@inlined
+def _share_out(
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.tensor,
+    SHARES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Each sequence's blocks, the splits of each, and the parts that it leaves to be merged.
+
+    Splits are rounded down, so there are at most SHARES parts.
+    """
+    every = tl.arange(0, BLOCK_SEQUENCES)
+    real = every < sequences
+    counts = tl.load(starts + every + 1, real, 0) - tl.load(starts + every, real, 0)
+    keys = tl.load(lengths + every, real, 0)
+    tiles = tl.cdiv(tl.minimum(keys, WINDOW) if WINDOW else keys, BLOCK_KEYS)
+    blocks = tl.cdiv(counts * GROUP, BLOCK_ROWS)
+    fair = tl.cdiv(tl.sum(blocks * tiles), SHARES)
+    splits = tl.minimum(tl.maximum(tiles // fair, 1), MOST_SPLITS)
+    return blocks, splits, tl.where(splits > 1, blocks * splits, 0)
+
+
+@inlined
+def _locate(number: tl.tensor, counts: tl.tensor, splits: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Given how many things each sequence has: whose the thing of this number is, which of its own
+    it is, that sequence's splits, and its first part."""
+    every = tl.arange(0, counts.shape[0])
+    sequence = tl.sum((tl.cumsum(counts) <= number).to(tl.int32))
+    return (
+        sequence,
+        number - tl.sum(tl.where(every < sequence, counts, 0)),
+        tl.sum(tl.where(every == sequence, splits, 0)),
+        tl.sum(tl.where(every < sequence, parts, 0)),
+    )
+
+
+@kernel("sequences")
 def _attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    page_table: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     log_totals: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
-    page_table: tl.tensor,
+    sequences: tl.tensor,
     SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    SHARES: tl.constexpr,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(1)
-    kv_head, split = tl.program_id(2) % KV_HEADS, tl.program_id(2) // KV_HEADS
-    splits = tl.num_programs(2) // KV_HEADS
+    blocks, splits, left = _share_out(
+        starts, lengths, sequences, SHARES, WINDOW, GROUP, BLOCK_SEQUENCES, BLOCK_ROWS, BLOCK_KEYS
+    )
+    # From the last, since those are the prompts' ends, which see the most keys.
+    number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    number = tl.sum(blocks * splits) - 1 - number
+    sequence, own, splits, first_part = _locate(number, blocks * splits, splits, left)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     earlier = tl.load(lengths + sequence) - count
-    # The last blocks see the most keys, so they are started first.
-    top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_ROWS
-    if top >= count * GROUP:
+    take_turn()
+    if number < 0:
         return
 
+    top, split = own // splits * BLOCK_ROWS, own % splits
     rows, dims = top + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     token, head = (start + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     inside = (rows < count * GROUP)[:, None] & (dims < DIM)
@@ -171,52 +207,71 @@ def _attention(
             seen = at + tl.arange(0, BLOCK_KEYS)
             # The rest of the last page is another request's.
             stored = (dims < DIM) & (seen < length)[:, None] if masked else dims < DIM
-            key = tl.load(keys + offset + cells, stored, 0.0)
+            key = tl.load(keys + offset + cells, stored, 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if scales is not None:
                 scale = scales + page * (PAGE_STRIDE // 4) + seen % PAGE_SIZE * KV_HEADS + kv_head
-                key = _widened(key, scale, seen < length, query)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+                scores *= tl.load(scale, seen < length, 0.0)[None, :]
             if masked:
                 behind = positions[:, None] - seen[None, :]
                 visible = (behind >= 0) & (behind < WINDOW) if WINDOW else behind >= 0
                 scores = tl.where(visible, scores, float("-inf"))
-            better = tl.maximum(best, tl.max(scores, axis=1))
-            weights, fade = tl.exp2(scores - better[:, None]), tl.exp2(best - better)
-            value = tl.load(values + offset + cells, stored, 0.0)
+            better = tl.maximum(best, tl.max(scores, axis=1) * SCALE)
+            weights, fade = tl.exp2(scores * SCALE - better[:, None]), tl.exp2(best - better)
+            best, total = better, total * fade + tl.sum(weights, axis=1)
+            value = tl.load(values + offset + cells, stored, 0.0).to(query.dtype)
             if scales is not None:
-                value = _widened(value, scale + PAGE_SIZE * KV_HEADS, seen < length, query)
+                weights *= tl.load(scale + PAGE_SIZE * KV_HEADS, seen < length, 0.0)[None, :]
             mixed = tl.dot(
                 weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
             )
-            best, total = better, total * fade + tl.sum(weights, axis=1)
 
-    total = tl.maximum(total, 1e-30)  # a short context leaves some splits with nothing
-    place = (token * KV_HEADS * GROUP + head) * splits + split
-    tl.store(out + place[:, None] * DIM + dims, mixed / total[:, None], inside)
-    if log_totals is not None:
-        tl.store(log_totals + place, best + tl.log2(total), rows < count * GROUP)
-
-
-@kernel
-def _widened(codes: tl.tensor, scales: tl.tensor, stored: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return (codes.to(tl.float32) * tl.load(scales, stored, 0.0)[:, None]).to(like.dtype)
+    total = tl.maximum(total, 1e-30)  # a split may have nothing that a row can see
+    mixed /= total[:, None]
+    if splits == 1:
+        tl.store(out + (token * KV_HEADS * GROUP + head)[:, None] * DIM + dims, mixed, inside)
+    else:
+        place = ((first_part + own) * KV_HEADS + kv_head) * BLOCK_ROWS + rows - top
+        tl.store(parts + place[:, None] * DIM + dims, mixed, inside)
+        tl.store(log_totals + place, best + tl.log2(total))
 
 
-@unspecialised("splits")
+@kernel("sequences")
 def _merge(
+    out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
+    starts: tl.tensor,
+    lengths: tl.tensor,
+    sequences: tl.tensor,
+    SHARES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK_SEQUENCES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    row, split, dims = tl.program_id(0), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    place = row * splits + split
-    logs = tl.load(log_totals + place, split < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
+    """A program has some rows of one block that was split."""
+    _, splits, left = _share_out(
+        starts, lengths, sequences, SHARES, WINDOW, GROUP, BLOCK_SEQUENCES, BLOCK_ROWS, BLOCK_KEYS
+    )
+    number, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence, block, splits, first_part = _locate(number, left // splits, splits, left)
+    start = tl.load(starts + sequence, sequence < sequences, 0)
+    count = tl.load(starts + sequence + 1, sequence < sequences, 0) - start
+    split, dims, top = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK_DIM), block * BLOCK_ROWS
+    firsts = ((first_part + block * splits + split) * KV_HEADS + kv_head) * BLOCK_ROWS
     inside = (split < splits)[:, None] & (dims < DIM)[None, :]
-    mixed = tl.load(parts + place[:, None] * DIM + dims[None, :], inside, 0.0)
-    merged = tl.sum(mixed * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + row * DIM + dims, merged, dims < DIM)
+    take_turn()
+    rows = tl.minimum(count * GROUP - top, BLOCK_ROWS)
+    for row in range(tl.program_id(2), rows, tl.num_programs(2)):
+        logs = tl.load(log_totals + firsts + row, split < splits, float("-inf"))
+        mixed = tl.load(parts + (firsts + row)[:, None] * DIM + dims[None, :], inside, 0.0)
+        weights = tl.exp2(logs - tl.max(logs))
+        merged = tl.sum(mixed * weights[:, None], axis=0) / tl.sum(weights)
+        token, head = (start + (top + row) // GROUP).to(tl.int64), (top + row) % GROUP
+        place = (token * KV_HEADS + kv_head) * GROUP + head
+        tl.store(out + place * DIM + dims, merged, dims < DIM)

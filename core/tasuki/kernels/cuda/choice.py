@@ -7,9 +7,9 @@ from typing import Any
 import structlog
 
 from tasuki.kernels import reference
-from tasuki.kernels.cuda import attention, eight_bit, experts, recurrence, rowwise, sampling
-from tasuki.kernels.cuda.attention import Gpu
+from tasuki.kernels.cuda import attention, experts, linear, recurrence, rowwise, sampling
 from tasuki.kernels.cuda.flash import Flash
+from tasuki.kernels.cuda.language import Gpu
 from tasuki.kernels.cuda.trials import Trials
 from tasuki.kernels.tensors.operations import Operations
 
@@ -21,14 +21,15 @@ TRITON, REFERENCE = "triton", "reference"
 def own_kernels(gpu: Gpu) -> dict[str, Any]:
     """By their names in `Operations`, which are also those of their trials."""
     return {
-        "attend_prompts": partial(attention.attend_prompts, gpu),
-        "attend_streams": partial(attention.attend_streams, gpu),
+        "linear": partial(linear.linear, gpu),
+        "attend_streams": partial(attention.attend, gpu),
+        "attend_mixed": partial(attention.attend, gpu),
+        "attend_prompts": partial(attention.attend, gpu),
         "add_norm": rowwise.add_norm,
         "rotate_store": rowwise.rotate_store,
-        "recur": recurrence.recur,
-        "multiply_grouped": experts.multiply_grouped,
+        "recur": partial(recurrence.recur, gpu),
+        "experts": partial(experts.experts, gpu),
         "gate": rowwise.gate,
-        "quantize": eight_bit.quantize,
         "sample": sampling.sample,
     }
 

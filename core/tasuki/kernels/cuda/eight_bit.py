@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import kernel, power_of_two, warps_for
+from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, take_turn, warps_for
 from tasuki.kernels.tensors import eight_bit
 
 LARGEST_FP8 = tl.constexpr(eight_bit.LARGEST[eight_bit.FP8])
@@ -20,10 +20,11 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-@kernel
+@kernel()
 def _quantize(
     rows: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    take_turn()
     columns, row = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64)
     x = tl.load(rows + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     scale = scale_for(tl.max(tl.abs(x)), codes)
@@ -31,13 +32,13 @@ def _quantize(
     tl.store(codes + row * WIDTH + columns, encode(x / scale, codes), columns < WIDTH)
 
 
-@kernel
+@inlined
 def scale_for(greatest: tl.tensor, codes: tl.tensor) -> tl.tensor:
     largest: tl.constexpr = LARGEST_INT8 if codes.dtype.element_ty == tl.int8 else LARGEST_FP8
     return greatest / largest + SMALLEST_SCALE
 
 
-@kernel
+@inlined
 def encode(x: tl.tensor, codes: tl.tensor) -> tl.tensor:
     """The nearest number of the type that `codes` points to."""
     if codes.dtype.element_ty == tl.int8:

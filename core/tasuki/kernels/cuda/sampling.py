@@ -2,7 +2,7 @@
 
 The race of `kernels.noise` is run among more tokens than top-p allows. A winner that top-p keeps
 would have won among the kept alone. One that it drops rules out all that are no likelier, and the
-race is run again. Top-k's threshold is found first, by bisection.
+race is run again. Top-k's threshold is found first, by a guess and then bisection.
 """
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tasuki.kernels import interface, noise
-from tasuki.kernels.cuda.language import kernel, power_of_two
+from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, take_turn
 
 LARGEST_BLOCK = 8192
 
@@ -43,7 +43,7 @@ def sample(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     return tokens
 
 
-@kernel
+@kernel()
 def _sample(
     logits: tl.tensor,
     settings: tl.tensor,
@@ -53,15 +53,18 @@ def _sample(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    take_turn()
     index = tl.program_id(0)
     row, chosen = logits + index.to(tl.int64) * ROW_STRIDE, settings + index * 4
     temperature, top_k = tl.load(chosen + TEMPERATURE), tl.load(chosen + TOP_K)
-    best, token = _best(row, SIZE, BLOCK)
+    maxima, places = _maxima(row, SIZE, BLOCK)
+    best, token = _first_greatest(maxima, places, SIZE)
     if tl.abs(best) == INFINITY:
         token = tl.full([], NOT_FINITE, tl.int32)
     elif temperature > 0:
         least = best - 70 * temperature  # below this a token's weight is nothing in float32
         if (top_k > 0) & (top_k < SIZE):
+            least = _kth_largest_of(maxima, top_k, least, best)
             least = _kth_largest(row, top_k, least, best, SIZE, BLOCK)
         top_p, min_p = tl.load(chosen + TOP_P), tl.load(chosen + MIN_P)
         curve, key = (best, 1 / temperature), tl.load(keys + index)
@@ -78,30 +81,41 @@ def _sample(
     tl.store(tokens + index, token)
 
 
-@kernel
+@inlined
 def _block(row: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     columns = start + tl.arange(0, BLOCK)
     return columns, tl.load(row + columns, columns < SIZE, -INFINITY)
 
 
-@kernel
+@inlined
 def _first_greatest(values: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     greatest = tl.max(values)
     return greatest, tl.min(tl.where(values == greatest, columns, SIZE - 1))
 
 
-@kernel
-def _best(row: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """The greatest logit and its token. A NaN counts as infinite."""
+@inlined
+def _maxima(row: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The greatest logit at each place in a block, and its token. A NaN counts as infinite."""
     best, where = tl.full([BLOCK], -INFINITY, tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, SIZE, BLOCK):
         columns, scores = _block(row, start, SIZE, BLOCK)
         scores = tl.where(scores == scores, scores, INFINITY)
         best, where = tl.maximum(scores, best), tl.where(scores > best, columns, where)
-    return _first_greatest(best, where, SIZE)
+    return best, where
 
 
-@kernel
+@inlined
+def _kth_largest_of(maxima: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Nearly, from below, with no pass over the row. The best tokens seldom share a place."""
+    for _ in range(16):
+        middle = low / 2 + high / 2
+        enough = tl.sum((maxima >= middle).to(tl.int32)) >= k
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+    kept = maxima >= low
+    return tl.where(tl.sum(kept.to(tl.int32)) >= k, tl.min(tl.where(kept, maxima, INFINITY)), low)
+
+
+@inlined
 def _kth_largest(
     row: tl.tensor,
     k: tl.tensor,
@@ -111,9 +125,9 @@ def _kth_largest(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Or `low`, if that is greater. Each bound moves to an actual logit, so ties end it soon."""
+    middle = low + tl.abs(low) * 2e-7 + 1e-30  # just above, since `low` is most likely right
     while low < high:
-        middle = low / 2 + high / 2
-        middle = tl.where(middle > low, middle, high)
+        middle = tl.where((middle > low) & (middle < high), middle, high)
         counts = tl.zeros([BLOCK], tl.int32)
         above, below = (
             tl.full([BLOCK], INFINITY, tl.float32),
@@ -127,10 +141,11 @@ def _kth_largest(
         count = tl.sum(counts)
         low = tl.where(count >= k, tl.min(above), low)
         high = tl.where(count > k, high, tl.max(below))
+        middle = low / 2 + high / 2
     return low
 
 
-@kernel
+@inlined
 def _race(
     row: tl.tensor,
     curve: tl.tensor,
@@ -155,7 +170,7 @@ def _race(
     return winner, tl.sum(total)
 
 
-@kernel
+@inlined
 def _mass_above(
     row: tl.tensor, curve: tl.tensor, score: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
@@ -166,7 +181,7 @@ def _mass_above(
     return tl.sum(mass)
 
 
-@kernel
+@inlined
 def _wait(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     word = key + tokens.to(tl.int64) * STRIDE
     word = (word ^ _shifted(word, SHIFT_1)) * FACTOR_1
@@ -178,6 +193,6 @@ def _wait(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     return tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
 
 
-@kernel
+@inlined
 def _shifted(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return (word.to(tl.uint64, bitcast=True) >> BITS).to(tl.int64, bitcast=True)

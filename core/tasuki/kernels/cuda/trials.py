@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import torch
 from torch import Tensor
@@ -15,20 +15,22 @@ from tasuki.kernels.interface import (
     AttentionShape,
     CacheShape,
     DeltaRule,
+    Experts,
     HeadNorms,
     Linear,
     Norm,
     Origin,
 )
 from tasuki.kernels.tensors.eight_bit import FP8, quantize
-from tasuki.kernels.tensors.kernels import Formats
+from tasuki.kernels.tensors.kernels import FP8_TILE, Formats
 from tasuki.kernels.tensors.operations import (
+    LONGEST_GRAPH,
     NO_SLOT,
     AddNorm,
     Attention,
     Gate,
-    Grouped,
-    Quantize,
+    Mix,
+    Multiply,
     Recur,
     RotateStore,
     Runs,
@@ -80,6 +82,7 @@ class Trials:
         cached_as = formats.cache or formats.dtype
         self._layouts = [PageLayout(each, page_size, cached_as) for each in dict.fromkeys(groups)]
         self._device = device
+        self._expert_rows = (1, 40, 200, LONGEST_GRAPH) if device.type == "cuda" else (1, 40)
         self._generator = torch.Generator().manual_seed(0)
 
     def add_norm(self, kernel: AddNorm) -> None:
@@ -94,21 +97,31 @@ class Trials:
                 [kernel(gates, activation, ups)], [reference.gate(gates, activation, ups)]
             )
 
-    def multiply_grouped(self, kernel: Grouped) -> None:
-        """Experts with no rows, with one, and with more than a tile."""
-        for counts in ((0, 1, 19, 0, 2), (70, 0, 30)) if self._widths.experts else ():
-            width, ends = self._widths.hidden, self._indices(list(accumulate(counts)))
-            x, layer = (
-                self._random(sum(counts), width),
-                Linear(self._random(72 * len(ends), width), 72, width),
-            )
-            if self._formats.multiplies_fp8:
-                codes, scales = quantize(layer.weight)
-                layer = replace(layer, weight=codes, scales=scales.view(len(ends), -1) / width)
-            self._compare([kernel(x, layer, ends)], [reference.multiply_grouped(x, layer, ends)])
+    def linear(self, kernel: Multiply) -> None:
+        """With few rows and with more, in 16 bits and in any 8."""
+        width = self._widths.hidden
+        for fp8 in {False, self._formats.multiplies_fp8 and not width % FP8_TILE}:
+            layer = replace(self._stack(1, 80, width, fp8), bias=self._random(80))
+            for x in (self._random(3, width), self._random(40, width)):
+                expected = reference.linear(x, layer)
+                self._compare([kernel(x, layer)], [expected], ONE_STEP[FP8] * fp8)
+
+    def experts(self, kernel: Mix) -> None:
+        """One expert has no rows, and with each size of tile another has more than a tile's."""
+        if not self._widths.experts:
+            return
+        count, width, fp8 = 6, min(self._widths.hidden, 320), self._formats.multiplies_fp8
+        gate_up, down = self._stack(count, 96, width, fp8), self._stack(count, width, 48, fp8)
+        scales = self._random(count).float().exp()
+        for tokens, renormalised in zip(self._expert_rows, cycle((False, True)), strict=False):
+            experts = Experts(gate_up, Activation.SILU, down, 3, renormalised, scales)
+            x, scores = self._random(tokens, width), self._random(tokens, count)
+            scores = scores.argsort().to(self._dtype) / 4  # with no ties
+            scores[:, 2] = -9
+            self._compare([kernel(x, scores, experts)], [reference.experts(x, scores, experts)])
 
     def recur(self, kernel: Recur) -> None:
-        """A new sequence, one that leaves a snapshot, its follower, and then the first again."""
+        """A new sequence, one that leaves a snapshot, its follower, and then two go on."""
         if not (shape := self._delta):
             return
         heads, channels = shape.value_heads, 2 * shape.key_heads * shape.key_dim
@@ -118,21 +131,26 @@ class Trials:
         )
         taps, logs, biases = vectors
         rule = DeltaRule(taps, logs.exp(), biases, self._norm(shape.value_dim))
-        x = self._random(8, channels + heads * (shape.value_dim + 2))
+        x = self._random(80, channels + heads * (shape.value_dim + 2))
         pool = self._random(5, 2 * heads * shape.cell).float()
         first = [
             [Origin.NOTHING, NO_FOLLOWER, 0, 0],
             [Origin.SOURCE, 2, 1, 2],
             [Origin.LEADER, NO_FOLLOWER, 2, 3],
         ]
+        again = [[Origin.SOURCE, NO_FOLLOWER, n, n] for n in (0, 3)]
         steps = (
-            ([0, 5, 7, 8], first),
-            ([0, 3, 8], [[Origin.SOURCE, NO_FOLLOWER, n, n] for n in (0, 3)]),
+            ([0, 73, 79, 80], first, 73),
+            ([0, 2, 9], again, 7),
+            ([0, 1, 2], again, 1),
         )
 
         def outcome(recur: Recur) -> list[Tensor]:
             cells = Cells(pool.clone(), shape, heads)
-            outs = [recur(x, rule, cells, Runs(*map(self._indices, step))) for step in steps]
+            outs = [
+                recur(x[: at[-1]], rule, cells, Runs(self._indices(at), self._indices(to), n))
+                for at, to, n in steps
+            ]
             return [
                 *outs,
                 cells.pool[1:3, heads * shape.cell :][:, : shape.value_dim].to(self._dtype),
@@ -140,26 +158,27 @@ class Trials:
 
         self._compare(outcome(kernel), outcome(reference.recur))
 
-    def quantize(self, kernel: Quantize) -> None:
-        if self._formats.multiplies_fp8:  # or the GPU may be unable to
-            rows = self._random(3, self._widths.intermediate)
-            codes, scales = kernel(rows)
-            self._compare([(codes.float() * scales).to(self._dtype)], [rows], ONE_STEP[FP8])
-
     def rotate_store(self, kernel: RotateStore) -> None:
         for layout in self._layouts:
             self._store_in(layout, kernel)
 
     def attend_prompts(self, kernel: Attention) -> None:
         size = self._page_size
-        self.attention(kernel, [(size + 3, size + 3), (1, 7), (21, 3 * size + 5)])
+        self.attention(kernel, [(size + 3, size + 3), (1, 7), (21, 3 * size + 5)], LONGEST_GRAPH)
+
+    def attend_mixed(self, kernel: Attention) -> None:
+        """As it is padded in a graph of each tiling. One context is long enough to be split."""
+        for bound in (32, LONGEST_GRAPH):
+            self.attention(kernel, [(1, 7), (5, 20 * self._page_size), (21, 21), (0, 0)], bound)
 
     def attend_streams(self, kernel: Attention) -> None:
         size = self._page_size
         self.attention(kernel, [(1, 1), (1, size), (1, 3 * size + 5)])
 
-    def attention(self, kernel: Attention, sequences: Sequence[tuple[int, int]]) -> None:
-        """Each sequence is its number of queries, and its length."""
+    def attention(
+        self, kernel: Attention, sequences: Sequence[tuple[int, int]], bound: int = 1
+    ) -> None:
+        """Each sequence is its number of queries, and its length. `bound` is a graph's."""
         counts, lengths = zip(*sequences, strict=True)
         width = -(-max(lengths) // (4 * self._page_size)) * 4
         table = torch.randint(POOL_PAGES, (len(sequences), width), generator=self._generator)
@@ -168,8 +187,9 @@ class Trials:
             lengths=self._indices(lengths),
             context_starts=self._indices(list(accumulate(lengths, initial=0))),
             page_table=table.to(self._device, torch.int32),
-            longest_query=max(counts),
+            longest_query=max(*counts, bound),
             longest_context=max(lengths),
+            most_sequences=max(len(lengths), 32),
         )
         for layout in self._layouts:
             queries = self._qkv(layout.shape, sum(counts))[:, : layout.shape.heads]
@@ -220,6 +240,13 @@ class Trials:
 
     def _indices(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._device)
+
+    def _stack(self, count: int, outputs: int, inputs: int, fp8: bool) -> Linear:
+        weight = self._random(count * outputs, inputs) / inputs**0.5
+        if not fp8:
+            return Linear(weight, outputs, inputs)
+        codes, scales = quantize(weight)
+        return Linear(codes, outputs, inputs, scales=scales.view(count, -1))
 
     def _norm(self, width: int) -> Norm:
         return Norm(self._random(width).float(), 1e-5)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tasuki.kernels.interface import STATES, Batch, Capacity, Indices
-from tasuki.kernels.tensors.operations import NO_SLOT, Runs, Spans
+from tasuki.kernels.tensors.operations import LONGEST_GRAPH, NO_SLOT, Runs, Spans
 from tasuki.kernels.tensors.paging import Pool
 from tasuki.kernels.tensors.stream import upload
 
@@ -18,98 +19,98 @@ ALIGNMENT = 4  # in int32s
 
 @dataclass(frozen=True)
 class Inputs:
-    """Rows of streams, which have one token each, come before those of prompts."""
-
     tokens: Tensor
     positions: Tensor
     slots: list[Tensor]  # for each group
+    spans: list[Spans]  # likewise
     picks: Tensor
-    streams: Spans | None
-    prompts: Spans | None
     runs: Runs
 
 
-def leading_streams(batch: Batch) -> int:
-    return int(np.count_nonzero(batch.starts[1:] == np.arange(1, len(batch.starts))))
+class Extent(NamedTuple):
+    """Of a step. A graph's is fixed, and a batch is padded to fill it."""
+
+    tokens: int
+    sequences: int
+    longest: int  # of one sequence's tokens
+    picks: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Extent":
+        counts = np.diff(batch.starts)
+        picks = max(len(batch.picks), 1)  # so that no product is empty
+        return cls(len(batch.tokens), len(counts), int(counts.max()), picks)
+
+    def holds(self, other: "Extent") -> bool:
+        """The tokens that are added must fit in the sequences that are added."""
+        room = (self.sequences - other.sequences) * self.longest
+        fits = 0 <= self.tokens - other.tokens <= room
+        return fits and self.longest >= other.longest and self.picks >= other.picks
 
 
 class InputBuffers:
     """One block, filled on the host, and the part of the page table in use: sent in one copy."""
 
     def __init__(self, capacity: Capacity, pool: Pool, device: torch.device) -> None:
-        self._context = capacity.context
+        self._capacity = capacity
         groups = len(pool.shape.groups)
         slots = (f"slots.{group}" for group in range(groups))
         sizes = dict.fromkeys(("tokens", "positions", *slots), capacity.tokens)
-        sizes["starts"] = capacity.sequences + 1
+        by_sequence = "starts", "lengths", "context_starts", "picks"
+        sizes |= dict.fromkeys(by_sequence, capacity.sequences + 1)
         sizes["states"] = capacity.sequences * (STATES + 2 * pool.state_pages)
-        for kind in ("streams", "prompts"):
-            for field in ("starts", "lengths", "context_starts"):
-                sizes[f"{kind}.{field}"] = capacity.sequences + 1
-        sizes["picks"] = capacity.sequences
         *offsets, total = accumulate(map(_aligned, sizes.values()), initial=0)
         self._offsets = dict(zip(sizes, offsets, strict=True))
         self._host = np.zeros(total, np.int32)
         self._device = torch.zeros(total, dtype=torch.int32, device=device)
-        # No kernel reads past a row's length, so what earlier batches left there is harmless.
-        shape = capacity.sequences, groups, _aligned(-(-capacity.context // pool.page_size))
+        # What earlier batches left in it is read only for padding.
+        width = -(-max(capacity.context, LONGEST_GRAPH) // pool.page_size)
+        shape = capacity.sequences, groups, _aligned(width)
         self._table = torch.zeros(shape, dtype=torch.int32, device=device)
 
-    def load(self, batch: Batch, padding: int = 0) -> Inputs:
-        """`padding` rows are added to a batch of streams alone. Each reads one position of page
-        0, writes nothing, and gives logits that nobody looks at."""
-        streams = leading_streams(batch) + padding
-        ends = batch.starts[1:]
-        lengths = _padded(batch.positions[ends - 1] + 1, padding, 1)
-        starts = np.append(batch.starts, ends[-1] + 1 + np.arange(padding))
-        pages = np.pad(batch.page_table.swapaxes(0, 1), ((0, padding), (0, 0), (0, 0)))
-        # A graph keeps the width that it was captured with. flash-attn 3 plans by a prompt's.
-        table, in_use = self._table[: len(pages)], self._table[: len(pages), :, : pages.shape[2]]
-        # A graph picks a row for each of its own, and no step has an empty product.
-        picks = len(lengths) if streams == len(lengths) else max(len(batch.picks), 1)
-        states = _padded(batch.states.ravel(), padding * batch.states.shape[1], 0)
+    def load(self, batch: Batch, extent: Extent) -> Inputs:
+        """Padding is sequences that write nothing, and give logits that nobody looks at."""
+        added = np.arange(1, extent.sequences + 2 - len(batch.starts))
+        ends = np.minimum(len(batch.tokens) + added * extent.longest, extent.tokens)
+        starts = np.append(batch.starts, ends)
+        lengths = np.diff(starts)
+        lengths[: len(batch.starts) - 1] = batch.positions[batch.starts[1:] - 1] + 1
+        states = self._put("states", batch.states.ravel(), extent.sequences * batch.states.shape[1])
+        runs = Runs(self._put("starts", starts), states.view(extent.sequences, -1), extent.longest)
+        pages = np.zeros((extent.sequences, len(batch.slots), batch.page_table.shape[2]), np.int32)
+        pages[: len(batch.starts) - 1] = batch.page_table.swapaxes(0, 1)
+        # A graph keeps the width that it was captured with. flash-attn plans by a prompt's.
+        table, longest_context = self._table[: extent.sequences], self._capacity.context
+        if extent.longest > LONGEST_GRAPH:
+            table, longest_context = table[:, :, : pages.shape[2]], int(lengths.max())
+        placed = self._put("lengths", lengths), self._put("context_starts", _sums(lengths))
+        bounds = extent.longest, longest_context, self._capacity.sequences
         inputs = Inputs(
-            tokens=self._put("tokens", _padded(batch.tokens, padding, 0)),
-            positions=self._put("positions", _padded(batch.positions, padding, 0)),
+            tokens=self._put("tokens", batch.tokens, extent.tokens),
+            positions=self._put("positions", batch.positions, extent.tokens),
             slots=[
-                self._put(f"slots.{n}", _padded(x, padding, NO_SLOT))
-                for n, x in enumerate(batch.slots)
+                self._put(f"slots.{group}", slots, extent.tokens, NO_SLOT)
+                for group, slots in enumerate(batch.slots)
             ],
-            runs=Runs(
-                self._put("starts", starts), self._put("states", states).view(len(lengths), -1)
-            ),
-            picks=self._put("picks", _padded(batch.picks, picks - len(batch.picks), 0)),
-            streams=self._spans(
-                "streams", starts[: streams + 1], lengths[:streams], table[:streams]
-            ),
-            prompts=self._spans("prompts", starts[streams:], lengths[streams:], in_use[streams:]),
+            spans=[Spans(runs.starts, *placed, each, *bounds) for each in table.unbind(1)],
+            picks=self._put("picks", batch.picks, extent.picks),
+            runs=runs,
         )
         sent = upload(np.append(self._host, pages), self._device.device)
         self._device.copy_(sent[: len(self._host)])
-        in_use.copy_(sent[len(self._host) :].view(pages.shape))
+        table[:, :, : pages.shape[2]].copy_(sent[len(self._host) :].view(pages.shape))
         return inputs
 
-    def _put(self, field: str, values: Indices) -> Tensor:
-        place = slice(self._offsets[field], self._offsets[field] + len(values))
-        self._host[place] = values
-        return self._device[place]
-
-    def _spans(self, kind: str, starts: Indices, lengths: Indices, table: Tensor) -> Spans | None:
-        if not len(lengths):
-            return None
-        return Spans(
-            starts=self._put(f"{kind}.starts", starts - starts[0]),
-            lengths=self._put(f"{kind}.lengths", lengths),
-            context_starts=self._put(f"{kind}.context_starts", np.append(0, lengths.cumsum())),
-            page_table=table,
-            longest_query=int(np.diff(starts).max()),
-            longest_context=self._context if kind == "streams" else int(lengths.max()),
-        )
+    def _put(self, field: str, values: Indices, size: int = 0, filler: int = 0) -> Tensor:
+        start = self._offsets[field]
+        middle, end = start + len(values), start + max(size, len(values))
+        self._host[start:middle], self._host[middle:end] = values, filler
+        return self._device[start:end]
 
 
 def _aligned(count: int) -> int:
     return count + -count % ALIGNMENT
 
 
-def _padded(values: Indices, padding: int, filler: int) -> Indices:
-    return np.append(values, np.full(padding, filler, np.int32)) if padding else values
+def _sums(lengths: Indices) -> Indices:
+    return np.append(0, lengths.cumsum())

@@ -1,6 +1,5 @@
-"""Runs steps without ever waiting for the device: streams from graphs, and prompts eagerly."""
+"""Runs steps without ever waiting for the device: from graphs, but for long prompts."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -21,18 +20,34 @@ from tasuki.kernels.interface import (
     Wanted,
 )
 from tasuki.kernels.sharded import sharded
-from tasuki.kernels.tensors.inputs import InputBuffers, Inputs, leading_streams
-from tasuki.kernels.tensors.operations import NO_SLOT, Operations
+from tasuki.kernels.tensors.inputs import Extent, InputBuffers, Inputs
+from tasuki.kernels.tensors.operations import LONGEST_GRAPH, NO_SLOT, Operations
 from tasuki.kernels.tensors.ops import TensorOps
 from tasuki.kernels.tensors.paging import Pool
 from tasuki.kernels.tensors.scoring import begin_scoring
 from tasuki.kernels.tensors.stream import Stream, activate, upload
 
+FEW_SEQUENCES = 16  # each has a row of logits, so a step with few has graphs of its own
 
-def buckets(sequences: int) -> list[int]:
-    """The batch sizes that get a graph. Padding costs little while the weights' read dominates."""
-    sizes = (1, 2, 4, *range(8, 32, 8), *range(32, 256, 16), *range(256, sequences, 64))
-    return [size for size in sizes if size < sequences] + [sequences]
+
+def graph_extents(capacity: Capacity) -> list[Extent]:
+    """For streams alone, and then for steps with prompts, each from the smallest.
+
+    Padding costs little while the weights' read dominates, and then while it is within a tile.
+    """
+
+    def up_to(limit: int, *sizes: int) -> list[int]:
+        return [size for size in sizes if size < limit] + [limit]
+
+    most = capacity.sequences
+    rows = up_to(most, 1, 2, 4, *range(8, 32, 8), *range(32, 256, 16), *range(256, most, 64))
+    longest = min(capacity.tokens, LONGEST_GRAPH)
+    sizes = up_to(longest, 16, *range(32, 256, 32), *range(256, 512, 64), *range(512, longest, 128))
+    return [Extent(count, count, 1, count) for count in rows] + [
+        Extent(tokens, count, tokens, count)
+        for tokens in sizes
+        for count in up_to(min(tokens, most), FEW_SEQUENCES)
+    ]
 
 
 class TensorModel:
@@ -55,22 +70,20 @@ class TensorModel:
         shape = capacity.sequences, capacity.vocabulary
         self._logits = torch.zeros(shape, dtype=torch.float32, device=stream.device)
         self._tokens = torch.zeros(0, dtype=torch.int32, device=stream.device)
-        self._buckets = buckets(capacity.sequences) if graphs else []
+        self._extents = graph_extents(capacity) if graphs else []
         # Largest first, so that the smaller ones fit in the memory that it took.
-        self._graphs = {size: self._capture(size) for size in reversed(self._buckets)}
+        self._graphs = {each: self._capture(each) for each in sorted(self._extents, reverse=True)}
 
     def forward(self, batch: Batch) -> Tensor:
         activate(self._stream.device)
-        rows, graph, padding = len(batch.tokens), None, 0
-        if self._graphs and leading_streams(batch) == rows:
-            size = self._buckets[bisect_left(self._buckets, rows)]
-            graph, padding = self._graphs[size], size - rows
-        inputs = self._inputs.load(batch, padding)
+        own = Extent.of(batch)
+        extent = next((each for each in self._extents if each.holds(own)), own)
+        inputs = self._inputs.load(batch, extent)
         if batch.carried.size:
             into, out_of = upload(batch.carried, self._stream.device)
             # A sequence whose logits were not finite runs one step more, on any valid token.
             inputs.tokens[into] = self._tokens[out_of].clamp(min=0)
-        if graph:
+        if graph := self._graphs.get(extent):
             graph()
         else:
             self._run(inputs)
@@ -101,7 +114,7 @@ class TensorModel:
         logits = self._forward(TensorOps(self._operations, self._pool, inputs, self._reduce))
         self._logits[: len(logits)].copy_(logits)
 
-    def _capture(self, size: int) -> Callable[[], None]:
+    def _capture(self, extent: Extent) -> Callable[[], None]:
         zero = np.zeros(1, np.int32)
         groups = len(self._pool.shape.groups)
         one_row = Batch(
@@ -114,4 +127,4 @@ class TensorModel:
             picks=zero,
             carried=np.zeros((2, 0), np.int32),
         )
-        return self._stream.capture(partial(self._run, self._inputs.load(one_row, size - 1)))
+        return self._stream.capture(partial(self._run, self._inputs.load(one_row, extent)))
