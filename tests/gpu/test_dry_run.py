@@ -76,5 +76,5 @@ print(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ttir"])
 
 def test_the_recurrence_finds_a_tokens_row_in_64_bits():
     """The interpreter counts tokens with Python's integers, so only compiled code can show it."""
-    types = re.findall(r"arith\.muli %token\w*, %\w+ : (\w+)", compiling("-c", RECURRENCE))
+    types = re.findall(r"arith\.muli %token\w*, %\w+ : .*?(i\d\d)", compiling("-c", RECURRENCE))
     assert set(types) == {"i64"}

@@ -67,6 +67,13 @@ def test_the_grpc_transport_moves_gpu_pages_and_a_dead_lender_is_replaced(folder
         assert_answers_as_transformers(server, oracle(folder), "grpc")
 
 
+@needs_gpu
+def test_nixl_moves_gpu_pages(folder, oracle):
+    pytest.importorskip("nixl")
+    with Server(folder, *OPTIONS, *ON_DEVICE, "--transport", "nixl") as server:
+        assert_answers_as_transformers(server, oracle(folder), "nixl")
+
+
 @needs_two_gpus
 def test_pages_cross_between_two_gpus(folder, oracle):
     devices = "--device", "auto", "--prefill-devices", 1, "--decode-devices", 0
