@@ -58,6 +58,7 @@ def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes)
     assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)
     for each in built:
         assert each["launch_pdl"] == each["griddepcontrol.wait"] == (architecture == 90)
+        assert not (each["launch_pdl"] and each["early"]), "it writes or ends before its turn"
         if each["kernel"] == "_attention" and each["type"] == "*bf16":
             product = "wgmma" if architecture == 90 and each["BLOCK_ROWS"] >= 64 else "mma.sync"
             assert each[product] and each["cp.async"], "tensor cores, and loads that run ahead"

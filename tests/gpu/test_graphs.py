@@ -1,5 +1,6 @@
 """Fixed buffers, padding and overlap: with real graphs on a GPU, and the same code on the CPU."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from tasuki.engine.runner import Runner
 from tasuki.kernels.interface import Capacity
 from tasuki.kernels.tensors import inputs
 from tasuki.kernels.tensors.eight_bit import FP8
+from tasuki.kernels.tensors.model import graph_extents
 from tasuki.request import Request, Sampling
 from tasuki.scheduling.cache import KvCache
 from tasuki.scheduling.pace import Pace
@@ -59,6 +61,17 @@ def test_only_the_pages_in_use_are_sent_and_the_table_never_moves(tiny, monkeypa
     assert captured[:, :width].tolist() == [*pages, [0] * width, [0] * width]
     assert (later.shape, later.stride()) == (captured.shape, captured.stride())
     assert max(sent) < 2000
+
+
+def test_every_short_step_has_a_graph_with_little_padding():
+    extents, rng = graph_extents(Capacity(4480, 384, 8192, 1)), random.Random(0)
+    for _ in range(2000):
+        streams, prompt = rng.randrange(1, 383), rng.choice([1, rng.randrange(2, 640)])
+        step = inputs.Extent(streams + prompt, streams + 1, prompt, rng.randint(1, streams + 1))
+        graph = next(each for each in extents if each.holds(step))
+        assert graph.tokens - step.tokens < max(32, step.tokens / 4)
+        assert (graph.longest == 1) == (prompt == 1)
+    assert not any(each.holds(inputs.Extent(1025, 1, 1025, 1)) for each in extents)
 
 
 def make_engine(bare):

@@ -2,14 +2,17 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 from structlog.testing import capture_logs
+from torch.nn import functional
 
 from tasuki.kernels import reference
-from tasuki.kernels.cuda import choice, sampling
+from tasuki.kernels.cuda import attention, choice, experts, sampling
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.trials import Mismatch, Trials, Widths
 from tasuki.kernels.interface import NOT_FINITE, AttentionShape, CacheShape, DeltaShape
@@ -82,6 +85,44 @@ def test_attention_at_the_edges_of_pages_and_tiles():
     )
     for lengths in ([700], [1], edges):  # many splits, splits with nothing in them, and no split
         trials().attention(KERNELS["attend_streams"], [(1, length) for length in lengths])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_for_any_mix_of_short_and_long_sequences(seed):
+    """On a large GPU, so that several are split at once."""
+    rng, attend = random.Random(seed), partial(attention.attend, replace(GPU, processors=12))
+    counts = rng.choices([1, 1, 2, 9, 40], k=5)
+    sequences = [(count, count + rng.choice([0, 3, 90, 400])) for count in counts]
+    trials("hybrid").attention(attend, sequences, rng.choice([1, 1024]))
+
+
+def test_a_chunk_of_one_repeated_token_that_never_fades_stays_exact():
+    """The worst case for the chunk's equations: every key is the same."""
+
+    def worst(recur):
+        def run(x, rule, *more):
+            x = x[:1].repeat(len(x), 1)
+            x[:, -8:-4] = 9  # the strengths
+            return recur(x, replace(rule, rates=rule.rates * 0), *more)
+
+        return run
+
+    with mock.patch.object(reference, "recur", worst(reference.recur)):
+        trials("hybrid").recur(worst(KERNELS["recur"]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("tile", experts.TILES.values())
+def test_a_row_of_nan_harms_no_other_among_the_experts(monkeypatch, tile):
+    monkeypatch.setattr(experts, "TILES", {0: tile})
+
+    def beside_nan(x, scores, mixture):
+        padded = (functional.pad(each, (0, 0, 1, 0), value=torch.nan) for each in (x, scores))
+        out = KERNELS["experts"](*padded, mixture)
+        assert out[0].isnan().all()
+        return out[1:]
+
+    trials("hybrid").experts(beside_nan)
 
 
 def one_sequence(queries, length, page):

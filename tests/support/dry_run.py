@@ -4,6 +4,7 @@ As a program, it compiles each kernel that those steps launch: `python -m ... AR
 """
 
 import json
+import re
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -153,6 +154,7 @@ def compile_all(architecture, shared_memory):
         built = triton.compile(source, target, options)
         facts = {"kernel": launch[0].__name__, "shared": built.metadata.shared, **constants}
         facts |= {word: word in built.asm["ptx"] for word in WORDS}
+        facts["early"] = re.findall(r"\b(?:st\.global|ret;)", built.asm["ptx"].split(WORDS[-1])[0])
         print(
             json.dumps(
                 facts

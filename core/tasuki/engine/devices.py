@@ -15,7 +15,7 @@ from tasuki.kernels.cuda import ipc
 from tasuki.kernels.interface import CacheShape, Capacity, Kernels
 from tasuki.kernels.tensors.eight_bit import FP8
 from tasuki.kernels.tensors.kernels import Formats, TensorKernels
-from tasuki.kernels.tensors.operations import Operations
+from tasuki.kernels.tensors.operations import LONGEST_GRAPH, Operations
 from tasuki.kernels.tensors.stream import CudaStream, PlainStream
 from tasuki.model.spec import ModelSpec
 from tasuki.settings import CPU_PAGE_SIZE, EightBit, KernelChoice, Loan, WorkerSettings
@@ -166,7 +166,8 @@ def step_memory(spec: ModelSpec, capacity: Capacity, dtype: torch.dtype) -> int:
     )
     chosen = max(layer.experts.num_experts_per_tok if layer.experts else 0 for layer in spec.layers)
     row = 3 * _widest_mlp(spec) + (6 + 3 * chosen) * spec.hidden_size + 2 * heads
-    activations = 2 * capacity.tokens * row * dtype.itemsize  # twice, for the allocator's gaps
+    tokens = capacity.tokens + min(capacity.tokens, LONGEST_GRAPH)  # graphs have their own
+    activations = 2 * tokens * row * dtype.itemsize  # twice, for the allocator's gaps
     logits = 4 * capacity.sequences * spec.vocab_size * 4  # the buffer, and up to three in passing
     return activations + logits
 
