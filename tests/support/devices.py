@@ -1,7 +1,5 @@
 """The GPU if there is one, and otherwise the CPU with Triton's interpreter."""
 
-from functools import cache
-
 import pytest
 import torch
 
@@ -20,22 +18,6 @@ GPU = describe_gpu(DEVICE)
 KERNELS = own_kernels(GPU)
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
-
-
-def hasten_the_interpreter():
-    """It would patch all of the language again at every call within a kernel."""
-    from triton.runtime import interpreter
-
-    @cache
-    def prepared(function):
-        interpreter._patch_lang(function.fn)
-        return function.rewrite()
-
-    interpreter.InterpretedFunction.__call__ = lambda own, *x, **named: prepared(own)(*x, **named)
-
-
-if not HAS_GPU:
-    hasten_the_interpreter()
 
 
 def triton_kernels(shape, dtype=torch.float32, graphs=False, **formats):

@@ -34,7 +34,7 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    programs: int  # for each processor: enough loads in flight to fill the memory bus
+    programs: int  # that a processor has the registers to run at once
 
     def shared_memory(self, head_bytes: int) -> int:
         """The queries, a tile of keys and of values for each stage, and the weights between."""
@@ -47,7 +47,7 @@ MEDIUM = Tiling(64, 64, 4, 2, 2), Tiling(32, 32, 4, 2, 2), *SMALL
 TILINGS = {
     512: (Tiling(128, 64, 8, 3, 1), *MEDIUM),
     2: MEDIUM,
-    1: (Tiling(16, 64, 4, 3, 4), Tiling(16, 32, 4, 2, 4), *SMALL),
+    1: (Tiling(16, 64, 4, 3, 3), Tiling(16, 32, 4, 2, 4), *SMALL),
 }
 
 
