@@ -13,7 +13,7 @@ from tests.support import dry_run
 
 pytestmark = pytest.mark.hostonly
 
-KERNELS = {"_linear", "_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
+KERNELS = {"_add_norm", "_gate", "_rotate_store", "_attention", "_merge", "_sample"}
 KERNELS |= {"_recur", "_choose", "_list_pairs", "_multiply", "_add_up"}
 
 
@@ -57,8 +57,6 @@ def test_every_kernel_compiles_within_the_shared_memory(architecture, kibibytes)
     )
     assert all(each["cubin"] and each["shared"] <= kibibytes << 10 for each in built)
     for each in built:
-        assert each["launch_pdl"] == each["griddepcontrol.wait"] == (architecture == 90)
-        assert not (each["launch_pdl"] and each["early"]), "it writes or ends before its turn"
         if each["kernel"] == "_attention" and each["type"] == "*bf16":
             product = "wgmma" if architecture == 90 and each["BLOCK_ROWS"] >= 64 else "mma.sync"
             assert each[product] and each["cp.async"], "tensor cores, and loads that run ahead"

@@ -199,7 +199,7 @@ def forgets_the_newest_key(queries, pages, spans):
     [
         ("add_norm", lambda x, residual, norm: reference.add_norm(x, None, norm)),
         ("gate", lambda gates, activation, ups: reference.gate(ups, activation, gates)),
-        ("linear", lambda x, layer: reference.linear(x, replace(layer, bias=None))),
+        ("linear", lambda x, layer: reference.linear(x * 1.5, layer)),
         ("gate", lambda *given: reference.gate(*given) * torch.nan),
         ("experts", lambda x, scores, mix: reference.experts(x, scores, replace(mix, chosen=2))),
         (

@@ -4,7 +4,6 @@ As a program, it compiles each kernel that those steps launch: `python -m ... AR
 """
 
 import json
-import re
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -50,8 +49,6 @@ MODELS = {
     | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
     | {"shared_expert_intermediate_size": 512},
 }
-OPTIONS = "num_warps", "num_stages", "launch_pdl"
-WORDS = "wgmma", "mma.sync", "cp.async", "griddepcontrol.wait"
 FP8, INT8 = {"cache": torch.float8_e4m3fn, "quantizes": True}, {"cache": torch.int8}
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 TYPES |= {torch.float8_e4m3fn: "fp8e4nv", torch.int8: "i8"}
@@ -100,7 +97,6 @@ def launch_steps(config, gpu, captured=lambda: None, **formats):
     runner = Runner(
         kernels.bind(load_decoder(spec, weights, kernels).forward, pages, capacity), 128
     )
-
     captured()
 
     def sequence(length):
@@ -124,7 +120,7 @@ def launch_steps(config, gpu, captured=lambda: None, **formats):
 def specialisation(kernel, arguments, named):
     """What Triton would compile for a launch."""
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    options = {name: values.pop(name) for name in OPTIONS if name in values}
+    options = {name: values.pop(name) for name in ("num_warps", "num_stages") if name in values}
     signature, constants, aligned = {}, {}, []
     for index, name in enumerate(kernel.arg_names):
         value = values[name]
@@ -139,8 +135,6 @@ def specialisation(kernel, arguments, named):
 
 
 def compile_all(architecture, shared_memory):
-    target = GPUTarget("cuda", architecture, 32)
-    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target))
     with recorded_launches() as launches:
         for config in MODELS.values():
             launch_steps(config, Gpu(108, shared_memory))
@@ -151,15 +145,12 @@ def compile_all(architecture, shared_memory):
         signature, constants, aligned, options = specialisation(*launch)
         attributes = {(index,): [["tt.divisibility", 16]] for index in aligned}
         source = ASTSource(launch[0], signature, constants, attributes)
-        built = triton.compile(source, target, options)
+        built = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
         facts = {"kernel": launch[0].__name__, "shared": built.metadata.shared, **constants}
-        facts |= {word: word in built.asm["ptx"] for word in WORDS}
-        facts["early"] = re.findall(r"\b(?:st\.global|ret;)", built.asm["ptx"].split(WORDS[-1])[0])
+        facts |= {word: word in built.asm["ptx"] for word in ("wgmma", "mma.sync", "cp.async")}
         print(
             json.dumps(
-                facts
-                | options
-                | {"cubin": len(built.asm["cubin"]), "type": next(iter(signature.values()))}
+                facts | {"cubin": len(built.asm["cubin"]), "type": next(iter(signature.values()))}
             )
         )
 

@@ -13,14 +13,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import (
-    SMALLEST_BLOCK,
-    Gpu,
-    inlined,
-    kernel,
-    power_of_two,
-    take_turn,
-)
+from tasuki.kernels.cuda.language import SMALLEST_BLOCK, Gpu, inlined, kernel, power_of_two
 from tasuki.kernels.tensors.operations import Spans
 from tasuki.kernels.tensors.paging import Pages
 
@@ -171,13 +164,12 @@ def _attention(
     # From the last, since those are the prompts' ends, which see the most keys.
     number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     number = tl.sum(blocks * splits) - 1 - number
+    if number < 0:
+        return
     sequence, own, splits, first_part = _locate(number, blocks * splits, splits, left)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     earlier = tl.load(lengths + sequence) - count
-    take_turn()
-    if number < 0:
-        return
 
     top, split = own // splits * BLOCK_ROWS, own % splits
     rows, dims = top + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)[None, :]
@@ -260,12 +252,13 @@ def _merge(
     )
     number, kv_head = tl.program_id(0), tl.program_id(1)
     sequence, block, splits, first_part = _locate(number, left // splits, splits, left)
-    start = tl.load(starts + sequence, sequence < sequences, 0)
-    count = tl.load(starts + sequence + 1, sequence < sequences, 0) - start
+    if sequence >= sequences:
+        return
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
     split, dims, top = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK_DIM), block * BLOCK_ROWS
     firsts = ((first_part + block * splits + split) * KV_HEADS + kv_head) * BLOCK_ROWS
     inside = (split < splits)[:, None] & (dims < DIM)[None, :]
-    take_turn()
     rows = tl.minimum(count * GROUP - top, BLOCK_ROWS)
     for row in range(tl.program_id(2), rows, tl.num_programs(2)):
         logs = tl.load(log_totals + firsts + row, split < splits, float("-inf"))

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 
 from tasuki.kernels import reference
-from tasuki.kernels.cuda import attention, experts, linear, recurrence, rowwise, sampling
+from tasuki.kernels.cuda import attention, eight_bit, experts, recurrence, rowwise, sampling
 from tasuki.kernels.cuda.flash import Flash
 from tasuki.kernels.cuda.language import Gpu
 from tasuki.kernels.cuda.trials import Trials
@@ -21,7 +21,7 @@ TRITON, REFERENCE = "triton", "reference"
 def own_kernels(gpu: Gpu) -> dict[str, Any]:
     """By their names in `Operations`, which are also those of their trials."""
     return {
-        "linear": partial(linear.linear, gpu),
+        "linear": partial(reference.linear, to_fp8=eight_bit.quantize),
         "attend_streams": partial(attention.attend, gpu),
         "attend_mixed": partial(attention.attend, gpu),
         "attend_prompts": partial(attention.attend, gpu),

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, take_turn, warps_for
+from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, warps_for
 from tasuki.kernels.tensors import eight_bit
 
 LARGEST_FP8 = tl.constexpr(eight_bit.LARGEST[eight_bit.FP8])
@@ -24,7 +24,6 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
 def _quantize(
     rows: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    take_turn()
     columns, row = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64)
     x = tl.load(rows + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     scale = scale_for(tl.max(tl.abs(x)), codes)

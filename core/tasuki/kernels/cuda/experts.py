@@ -3,14 +3,42 @@
 A pair is a row and one of its choices. Rows are never moved: each expert has a list of its pairs.
 """
 
+from dataclasses import dataclass, replace
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tasuki.kernels.cuda.language import Gpu, kernel, power_of_two, take_turn
-from tasuki.kernels.cuda.linear import Tile, product
+from tasuki.kernels.cuda.language import SMALLEST_BLOCK, Gpu, kernel, power_of_two
 from tasuki.kernels.cuda.rowwise import gate
 from tasuki.kernels.interface import Experts, Linear
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+    def fitted(self, gpu: Gpu, x: Tensor, layer: Linear) -> "Tile":
+        depth = self.rows * x.element_size() + self.outputs * layer.weight.element_size()
+        room = power_of_two(gpu.shared_memory // (self.stages * depth) + 1) // 2
+        inputs = min(self.inputs, room, power_of_two(layer.inputs))
+        return replace(self, inputs=max(inputs, SMALLEST_BLOCK))
+
+    def options(self, layer: Linear) -> dict[str, int]:
+        return {
+            "OUTPUTS": layer.outputs,
+            "INPUTS": layer.inputs,
+            "BLOCK_ROWS": self.rows,
+            "BLOCK_OUTPUTS": self.outputs,
+            "BLOCK_INPUTS": self.inputs,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
 
 # By the fewest tokens that each is for.
 TILES = {1024: Tile(128, 128, 64, 8, 3), 192: Tile(64, 128, 64, 4, 3), 0: Tile(16, 64, 128, 4, 4)}
@@ -69,7 +97,6 @@ def _choose(
     BLOCK_EACH: tl.constexpr,
 ) -> None:
     row, every, ranks = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_EACH)
-    take_turn()
     own = tl.load(scores + row * EXPERTS + every, every < EXPERTS, float("-inf")).to(tl.float32)
     weights = tl.exp(own - tl.max(own))
     total = tl.sum(weights)
@@ -99,7 +126,6 @@ def _list_pairs(
     BLOCK: tl.constexpr,
 ) -> None:
     expert, count = tl.program_id(0), 0
-    take_turn()
     for start in range(0, tokens * EACH, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
         own = tl.load(choices + pairs, pairs < tokens * EACH, -1) == expert
@@ -129,7 +155,6 @@ def _multiply(
     ACROSS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     every, tile = tl.arange(0, BLOCK_EXPERTS), tl.program_id(0) // ACROSS
     outputs = tl.program_id(0) % ACROSS * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
-    take_turn()
     sizes = tl.load(counts + every, every < EXPERTS, 0)
     tiles = tl.cdiv(sizes, BLOCK_ROWS)
     expert = tl.sum((tl.cumsum(tiles) <= tile).to(tl.int32))
@@ -141,7 +166,16 @@ def _multiply(
     pairs = tl.load(lists + expert * tokens + places, is_pair, 0).to(tl.int64)
     own = expert.to(tl.int64) * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)
     rows = x + pairs // PAIRS_A_ROW * INPUTS
-    sums = product(rows, is_pair, weights, scales, own, INPUTS, BLOCK_INPUTS)
+    # Weights are on the left, where tensor cores want the longer side.
+    sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        inner = start + tl.arange(0, BLOCK_INPUTS)
+        inside = inner < INPUTS
+        left = tl.load(weights + own * INPUTS + inner[None, :], inside[None, :], 0.0)
+        right = tl.load(rows + inner[:, None], is_pair & inside[:, None], 0.0)
+        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+    if scales is not None:
+        sums *= tl.load(scales + own)
     tl.store(out + pairs * OUTPUTS + outputs, sums, is_pair & (outputs < OUTPUTS))
 
 
@@ -156,7 +190,6 @@ def _add_up(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
-    take_turn()
     for rank in tl.static_range(EACH):
         pair = row * EACH + rank
         result = tl.load(results + pair * WIDTH + columns, columns < WIDTH, 0.0)

@@ -14,7 +14,6 @@ from tasuki.kernels.cuda.language import (
     inlined,
     kernel,
     power_of_two,
-    take_turn,
 )
 from tasuki.kernels.interface import DeltaRule, Origin
 from tasuki.kernels.tensors.operations import Runs
@@ -83,7 +82,6 @@ def _recur(
     sequence, head = tl.program_id(0), tl.program_id(1)
     entry = states + sequence * (STATES + 2 * STATE_PAGES)
     origin = tl.load(entry + ORIGIN)
-    take_turn()
     if origin == LEADER:
         return
     page, place = (first_cell + head) // (PAGE // CELL), (first_cell + head) % (PAGE // CELL) * CELL

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tasuki.kernels.cuda.eight_bit import encode, scale_for
-from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, take_turn, warps_for
+from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, warps_for
 from tasuki.kernels.interface import GELU_BEND, GELU_SLOPE, Activation, HeadNorms, Norm
 from tasuki.kernels.tensors.paging import Pages
 
@@ -40,14 +40,12 @@ def _add_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     cells = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    weights = tl.load(weight + columns, inside).to(tl.float32)
-    take_turn()
     sums = tl.load(x + cells, inside, 0.0).to(tl.float32)
     if residual is not None:
         sums += tl.load(residual + cells, inside, 0.0).to(tl.float32)
         tl.store(total + cells, sums, inside)
     scale = tl.rsqrt(tl.sum(sums * sums) / WIDTH + epsilon)
-    tl.store(out + cells, sums * scale * weights, inside)
+    tl.store(out + cells, sums * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
 
 
 def gate(gates: Tensor, activation: Activation, ups: Tensor) -> Tensor:
@@ -84,7 +82,6 @@ def _gate(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    take_turn()
     x = tl.load(gates + row * GATES_STRIDE + columns * GATES_STEP, inside, 0.0).to(tl.float32)
     up = tl.load(ups + row * UPS_STRIDE + columns, inside, 0.0).to(tl.float32)
     gated = up * tl.sigmoid(SLOPE * x * (1 + BEND * x * x))
@@ -143,12 +140,6 @@ def _rotate_store(
     inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
-    if slots is not None:
-        # In 64 bits: a large model's pool has more than 2 ** 31 elements.
-        slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
-    take_turn()
-    cos = tl.load(rotation + row * 2 * HALF + pair, pair < HALF, 0.0)
-    sin = tl.load(rotation + row * 2 * HALF + HALF + pair, pair < HALF, 0.0)
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
@@ -163,6 +154,8 @@ def _rotate_store(
         high *= scale * _either(
             is_query, query_norm + HALF + pair, key_norm + HALF + pair, pair < HALF
         )
+    cos = tl.load(rotation + row * 2 * HALF + pair, pair < HALF, 0.0)
+    sin = tl.load(rotation + row * 2 * HALF + HALF + pair, pair < HALF, 0.0)
     low, high = low * cos - high * sin, high * cos + low * sin
     # Every thread has its inputs before any overwrites them, since several may share a cell.
     tl.debug_barrier()
@@ -170,6 +163,8 @@ def _rotate_store(
     tl.store(source + HALF, high, inside & is_query)
 
     if slots is not None:
+        # In 64 bits: a large model's pool has more than 2 ** 31 elements.
+        slot = tl.load(slots + row + tl.zeros_like(head)).to(tl.int64)
         low, high = tl.where(is_value, plain_low, low), tl.where(is_value, plain_high, high)
         kv_head, stored = (
             (head - HEADS) % KV_HEADS,

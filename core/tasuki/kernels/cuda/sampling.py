@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tasuki.kernels import interface, noise
-from tasuki.kernels.cuda.language import inlined, kernel, power_of_two, take_turn
+from tasuki.kernels.cuda.language import inlined, kernel, power_of_two
 
 LARGEST_BLOCK = 8192
 
@@ -53,7 +53,6 @@ def _sample(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    take_turn()
     index = tl.program_id(0)
     row, chosen = logits + index.to(tl.int64) * ROW_STRIDE, settings + index * 4
     temperature, top_k = tl.load(chosen + TEMPERATURE), tl.load(chosen + TOP_K)

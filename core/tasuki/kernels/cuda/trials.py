@@ -98,13 +98,11 @@ class Trials:
             )
 
     def linear(self, kernel: Multiply) -> None:
-        """With few rows and with more, in 16 bits and in any 8."""
-        width = self._widths.hidden
-        for fp8 in {False, self._formats.multiplies_fp8 and not width % FP8_TILE}:
-            layer = replace(self._stack(1, 80, width, fp8), bias=self._random(80))
-            for x in (self._random(3, width), self._random(40, width)):
-                expected = reference.linear(x, layer)
-                self._compare([kernel(x, layer)], [expected], ONE_STEP[FP8] * fp8)
+        """Only in FP8 is any of it our own, and only some GPUs have that."""
+        if self._formats.multiplies_fp8:
+            width = self._widths.intermediate + -self._widths.intermediate % FP8_TILE
+            x, layer = self._random(3, width), self._stack(1, 80, width, fp8=True)
+            self._compare([kernel(x, layer)], [reference.linear(x, layer)], ONE_STEP[FP8] / 2)
 
     def experts(self, kernel: Mix) -> None:
         """One expert has no rows, and with each size of tile another has more than a tile's."""
