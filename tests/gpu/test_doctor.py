@@ -127,10 +127,10 @@ def test_workers_that_share_a_gpu_divide_what_the_weights_leave(monkeypatch):
 
     _, decode, prefill = judge(80 * GIB)
     sizes = [tokens_in(each.detail) * page_bytes / 128 for each in (decode, prefill)]
-    # The steps take about 3.9 GiB for decode, which has rows for guesses, and 3.2 for prefill.
+    # The steps take about 3.8 GiB for decode, which has rows for guesses, and 3.5 for prefill.
     assert sizes[0] == pytest.approx(5 * (sizes[1] - 0.3 * GIB), rel=0.01)
     assert sum(sizes) + 2 * parameters(read_spec(LLAMA_8B)) == pytest.approx(
-        (80 - 6.7) * GIB, rel=0.01
+        (80 - 7.4) * GIB, rel=0.01
     )
     assert judge(24 * GIB)[1].verdict == "warning"
     assert "the weights need 15 GiB, and 12 GiB is free" in judge(12 * GIB)[0].detail
