@@ -8,13 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tasuki.kernels import interface
-from tasuki.kernels.cuda.language import (
-    SMALLEST_BLOCK,
-    Gpu,
-    inlined,
-    kernel,
-    power_of_two,
-)
+from tasuki.kernels.cuda.language import SMALLEST_BLOCK, Gpu, inlined, kernel, power_of_two
 from tasuki.kernels.interface import DeltaRule, Origin
 from tasuki.kernels.tensors.operations import Runs
 from tasuki.kernels.tensors.paging import Cells
